@@ -8,14 +8,10 @@ that `synth solve` gives for that many GPUs on one switch. The targets are for a
 
 import statistics
 import sys
-import tempfile
-from pathlib import Path
 
-import synth
-from synth.runtime import Communicator, claim_gpu
-from synth.runtime.gpus import sharing
-from synth.runtime.launchers import detect
-from synth.runtime.processes import run_processes
+import one_gpu
+
+from synth.runtime import Communicator
 from synth.units import format_size
 
 SIZES = 2**10, 2**15, 2**20, 2**25, 2**28
@@ -61,50 +57,26 @@ def microseconds(communicator, name, send, recv):
     return statistics.median(samples)
 
 
-def one_rank(folder):
+def rows(schedules):
     import cupy
 
-    card = claim_gpu().card
-    with Communicator(sorted(Path(folder).glob("*.json")), backend="fused", timeout=30) as communicator:
-        ranks, misses = communicator.ranks, 0
-        shared = [communicator.empty(SIZES[-1] // 4, cupy.float32) for _ in range(2)]
+    with Communicator(schedules, backend="fused", timeout=30) as communicator:
+        ranks, length = communicator.ranks, SIZES[-1] // 4
+        kinds = {
+            "ordinary": cupy.empty((2, length), cupy.float32),
+            "empty()": [communicator.empty(length, cupy.float32) for _ in range(2)],
+        }
         for name in MEMORY_FLOOR:
-            for kind, arrays in (
-                ("ordinary", cupy.empty((2, SIZES[-1] // 4), cupy.float32)),
-                ("empty()", shared),
-            ):
-                cells = []
+            for kind, (send, recv) in kinds.items():
+                row, parts = [name, kind], ranks if name == "allgather" else 1
                 for size, theirs, share in zip(SIZES, NCCL[ranks, name], SHARE_OF_NCCL[ranks], strict=True):
-                    send = arrays[0][: size // 4 // (ranks if name == "allgather" else 1)]
-                    ours = microseconds(communicator, name, send, arrays[1][: size // 4])
-                    target = theirs * share
-                    if (kind, ranks, size) == ("empty()", 8, SIZES[-1]):
-                        target = 1.5 * MEMORY_FLOOR[name]
-                    misses += ours > target
-                    cells.append(f"{ours:,.1f} ({ours / theirs:.2f})" + " MISSED" * (ours > target))
-                if communicator.rank == 0:
-                    print(f"| {ranks} | {name} | {kind} |", " | ".join(cells), "|", flush=True)
-        if communicator.rank == 0:
-            Path(folder, "result").write_text(f"{misses} {card}")
-
-
-def main(counts):
-    print("| Ranks | Collective | Arrays |", " | ".join(map(format_size, SIZES)), "|")
-    print("|---" * (3 + len(SIZES)) + "|", flush=True)
-    missed = False
-    for ranks in counts:
-        with tempfile.TemporaryDirectory() as folder, sharing(ranks) as environment:
-            for name in MEMORY_FLOOR:
-                solved = synth.solve(
-                    synth.load_topology("dgx-h100", gpus=range(ranks)), name, backend="fused"
-                )
-                synth.save_schedule(solved, Path(folder, f"{name}.json"))
-            run_processes(ranks, [sys.executable, __file__, folder], environment)
-            misses, card = Path(folder, "result").read_text().split(" ", 1)
-            missed |= misses != "0"
-    print(f"\nMicroseconds (and the ratio to NCCL's), measured with ranks sharing one {card}.")
-    return int(missed)
+                    ours = microseconds(communicator, name, send[: size // 4 // parts], recv[: size // 4])
+                    at_the_floor = (kind, ranks, size) == ("empty()", 8, SIZES[-1])
+                    target = 1.5 * MEMORY_FLOOR[name] if at_the_floor else theirs * share
+                    row.append(one_gpu.cell(f"{ours:,.1f} ({ours / theirs:.2f})", ours > target))
+                yield row
 
 
 if __name__ == "__main__":
-    sys.exit(one_rank(sys.argv[1]) if detect() else main([int(count) for count in sys.argv[1:]] or [8, 4, 2]))
+    columns = ["Collective", "Arrays", *map(format_size, SIZES)]
+    sys.exit(one_gpu.run(rows, MEMORY_FLOOR, columns, "Microseconds (and the ratio to NCCL's)", [8, 4, 2]))

@@ -7,15 +7,11 @@ The median of 30 bursts of 10 calls on rank 0. The GPU is drained between bursts
 
 import statistics
 import sys
-import tempfile
 import time
-from pathlib import Path
 
-import synth
-from synth.runtime import Communicator, claim_gpu
-from synth.runtime.gpus import sharing
-from synth.runtime.launchers import detect
-from synth.runtime.processes import run_processes
+import one_gpu
+
+from synth.runtime import Communicator
 from synth.units import format_size
 
 SIZES = 2**10, 2**15, 2**20
@@ -34,38 +30,18 @@ def microseconds(communicator, data, native):
     return statistics.median(samples) * 1e6
 
 
-def one_rank(folder):
+def rows(schedules):
     import cupy
 
-    card, misses = claim_gpu().card, 0
     for backend, native in ("fused", False), ("nccl", False), ("nccl", True):
-        with Communicator(Path(folder, "allreduce.json"), backend=backend, timeout=30) as communicator:
-            times = [
-                microseconds(communicator, cupy.zeros(size // 4, cupy.float32), native) for size in SIZES
-            ]
-        missed = [not native and each > TARGET_US for each in times]
-        cells = [f"{each:.1f}" + " MISSED" * miss for each, miss in zip(times, missed, strict=True)]
-        misses += sum(missed)
-        if communicator.rank == 0:
-            name = "NCCL's own" if native else f"`{backend}`"
-            print(f"| {communicator.ranks} | {name} |", " | ".join(cells), "|", flush=True)
-            Path(folder, "result").write_text(f"{misses} {card}")
-
-
-def main(counts):
-    print("| Ranks | Backend |", " | ".join(map(format_size, SIZES)), "|")
-    print("|---" * (2 + len(SIZES)) + "|", flush=True)
-    missed = False
-    for ranks in counts:
-        with tempfile.TemporaryDirectory() as folder, sharing(ranks) as environment:
-            solved = synth.solve(synth.load_topology("dgx-h100", gpus=range(ranks)), "allreduce")
-            synth.save_schedule(solved, Path(folder, "allreduce.json"))
-            run_processes(ranks, [sys.executable, __file__, folder], environment)
-            misses, card = Path(folder, "result").read_text().split(" ", 1)
-            missed |= misses != "0"
-    print(f"\nMicroseconds of host time per call, measured with ranks sharing one {card}.")
-    return int(missed)
+        row = ["NCCL's own" if native else f"`{backend}`"]
+        with Communicator(schedules, backend=backend, timeout=30) as communicator:
+            for size in SIZES:
+                taken = microseconds(communicator, cupy.zeros(size // 4, cupy.float32), native)
+                row.append(one_gpu.cell(f"{taken:.1f}", not native and taken > TARGET_US))
+        yield row
 
 
 if __name__ == "__main__":
-    sys.exit(one_rank(sys.argv[1]) if detect() else main([int(count) for count in sys.argv[1:]] or [8, 2]))
+    columns = ["Backend", *map(format_size, SIZES)]
+    sys.exit(one_gpu.run(rows, ["allreduce"], columns, "Microseconds of host time per call", [8, 2]))

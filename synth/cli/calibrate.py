@@ -50,7 +50,7 @@ def calibrate(
     check_seconds("--timeout", timeout)
     joining = ranks.launched(backend)
     chosen = ranks.chosen_backend(backend, joining)
-    usual = _SIZE_ON_HOST if chosen in ranks.HOST_BACKENDS else _SIZE_ON_GPUS
+    usual = _SIZE_ON_GPUS if ranks.on_gpus(chosen) else _SIZE_ON_HOST
     sent = usual if size is None else options.size_of("--size", size)
     if sent < _SMALLEST:
         raise InputError(f"--size: {format_size(sent)} cannot show a bandwidth; give several MiB")

@@ -13,7 +13,6 @@ from typer import Option
 from synth.errors import InputError
 from synth.units import format_size
 
-HOST_BACKENDS = "numpy", "torch", "mpi"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 Backend = Annotated[
@@ -28,6 +27,12 @@ Backend = Annotated[
 Timeout = Annotated[
     float, Option("-T", "--timeout", metavar="SECONDS", help="How long a rank waits for another.")
 ]
+
+
+def on_gpus(backend: str) -> bool:
+    from synth.runtime.backend import GPU_BACKENDS
+
+    return backend in GPU_BACKENDS
 
 
 def launched(backend: str | None) -> bool:
@@ -52,7 +57,7 @@ def chosen_backend(name: str | None, joining: bool) -> str:
         raise InputError(f"cannot run on GPUs: {reason}; for CPUs, give --backend torch or --backend mpi")
     name = name or ("numpy" if unavailable() else AUTO)
     check_backend(name)
-    if name not in HOST_BACKENDS:
+    if on_gpus(name):
         count_gpus()
     elif name == "numpy" and joining:
         raise InputError("the numpy backend runs all ranks in one process; run it without a launcher")
@@ -63,7 +68,7 @@ def check_memory(option: str, backend: str, ranks: int, size: int) -> None:
     """Refuse what would otherwise end with the system killing the process."""
     copies_per_rank = 6
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if backend in HOST_BACKENDS and (needed := ranks * size * copies_per_rank) > memory:
+    if not on_gpus(backend) and (needed := ranks * size * copies_per_rank) > memory:
         raise InputError(
             f"{option}: {ranks} ranks of {format_size(size)} need about {needed / 1e9:.0f} GB, and "
             f"this machine has {memory / 1e9:.0f} GB; choose a smaller size"
@@ -77,5 +82,5 @@ def start_ranks(ranks: int, backend: str, arguments: Sequence[str]) -> None:
 
     # The ranks are all here, so gloo need not listen on a network.
     on_cpus = {"GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", _LOOPBACK)}
-    with nullcontext(on_cpus) if backend in HOST_BACKENDS else sharing(ranks) as environment:
+    with sharing(ranks) if on_gpus(backend) else nullcontext(on_cpus) as environment:
         run_processes(ranks, [sys.executable, "-m", "synth", *arguments], environment)

@@ -99,7 +99,7 @@ def run(
     check_op(op)
     joining = ranks.launched(backend)
     chosen = ranks.chosen_backend(backend, joining)
-    defaults = _ON_HOST if chosen in ranks.HOST_BACKENDS else _ON_GPUS
+    defaults = _ON_GPUS if ranks.on_gpus(chosen) else _ON_HOST
     low, high = _size_range(first, last, defaults)
     factor = defaults.factor if factor is None else factor
     sizes = sweep(low, high, factor)

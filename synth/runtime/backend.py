@@ -26,6 +26,7 @@ BACKENDS = {
     "numpy": "synth.runtime.host:NumpyBackend",
     "torch": "synth.runtime.gloo:TorchBackend",
 }
+GPU_BACKENDS = AUTO, "fused", "nccl"
 _EXTRAS = {"mpi": "'collsynth[mpi]'", "torch": "'collsynth[torch]'"}
 CACHED_PLANS = 256
 CACHED_CALLS = 16 * CACHED_PLANS  # a plan serves many addresses

@@ -284,6 +284,20 @@ def refusals(rank):
         synth.torch.TorchGroup()
 
 
+def out_of_the_box(way, rank):
+    """No files and no settings: synthesis and tuning at the first call, whichever side then wins."""
+    expected, cache = stock_losses(rank, way, torch.float32), rank.folder / f"cache-{way}"
+    with rank.world(rank.stock, SYNTH_CACHE=str(cache)), warnings.catch_warnings(record=True) as said:
+        attach(model := wrapped(rank, way))
+        found = losses(rank, model)
+    assert_same_training(found, expected)
+    assert not [each.message for each in said if "stays with PyTorch" in str(each.message)]
+    tunings = set(cache.glob("tuning-*.json"))
+    solved = sorted(synth.load_schedule(path).collective.name for path in set(cache.glob("*.json")) - tunings)
+    assert solved == (["allreduce"] if way == "ddp" else ["allgather", "reducescatter"])
+    assert len(tunings) == len(solved)
+
+
 ANYWHERE = {
     **{
         f"{way}-{name}": partial(check, getattr(torch, name))
@@ -300,3 +314,4 @@ ON_THE_HOST = {
     check.__name__: check
     for check in (left_alone, fsdp_left_to_the_library, topology_of_a_subgroup, refusals)
 }
+ON_GPUS = {f"{way}-out-of-the-box": partial(out_of_the_box, way) for way in ("ddp", "fsdp")}

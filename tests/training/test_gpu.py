@@ -17,7 +17,7 @@ from tests.verdicts import assert_passed
 
 pytest.importorskip("torch")
 
-from tests.training.checks import ANYWHERE
+from tests.training.checks import ANYWHERE, ON_GPUS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(unavailable() is not None, reason=str(unavailable()))]
 RANKS = 4
@@ -39,7 +39,7 @@ def launch(tmp_path_factory):
     return folder, None
 
 
-@pytest.mark.parametrize("check", ANYWHERE)
+@pytest.mark.parametrize("check", ANYWHERE | ON_GPUS)
 def test_on_every_rank(launch, check):
     assert_passed(launch[0], check, RANKS)
 

@@ -81,12 +81,12 @@ class FusedBackend(GpuBackend):
 
     def run(self, call: Call) -> None:
         self._check()
+        capturing = self._order.enter(call)
         # Only where the peers use the arrays themselves does more than two arguments depend on their place.
         shared = self._buffers and self._buffer(call.output, call.output_bytes)
         key = call.shape, call.op, (call.input, call.output) if shared else None
         kernel, blocks, threads, parameters, words, copy = self._launches.get(key) or self._prepare(key, call)
         words[0], words[1] = copy or call.input, call.output
-        capturing = self._order.enter(call)
         if copy:
             runtime.memcpyAsync(copy, call.input, call.input_bytes, runtime.memcpyDeviceToDevice, call.stream)
         # Calling CuPy's kernel object with a struct would take seven times as long.

@@ -11,12 +11,12 @@ from synth.collective import Collective
 from synth.documents import Document
 from synth.errors import InputError, SynthError
 from synth.files import PathLike
-from synth.runtime.backend import AUTO, best_gpu_backend, check_backend
+from synth.runtime.backend import AUTO, GPU_BACKENDS, best_gpu_backend, check_backend
 from synth.runtime.group import DEFAULT_TIMEOUT, CommunicationError, Group
 from synth.runtime.launchers import join
 from synth.runtime.startup.cache import obtained
 from synth.runtime.startup.placement import is_portable, marked, renumbered, reordered
-from synth.runtime.startup.seats import GPU_BACKENDS, Seat, by_host, seats_of
+from synth.runtime.startup.seats import Seat, by_host, seats_of
 from synth.runtime.startup.solving import Request
 from synth.schedule.file import schedule_text, schedules_in
 from synth.schedule.sets import ScheduleSet

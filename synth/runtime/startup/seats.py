@@ -10,9 +10,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from synth.runtime.backend import GPU_BACKENDS
 from synth.runtime.group import Group
-
-GPU_BACKENDS = ("auto", "fused", "nccl")
 
 
 class Seat(NamedTuple):

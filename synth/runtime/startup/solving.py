@@ -22,6 +22,7 @@ import numpy as np
 
 from synth.collective import Collective
 from synth.errors import InputError, SynthError
+from synth.runtime.backend import GPU_BACKENDS
 from synth.schedule.file import load_schedule, save_schedule
 from synth.schedule.sets import ScheduleSet
 from synth.topology.graph import Topology
@@ -30,7 +31,6 @@ from synth.version import __version__
 
 POLL_SECONDS = 0.02
 _START = "import sys; sys.path[:] = sys.argv[2:]; from synth.runtime.startup.solving import serve; serve()"
-_MODELLED_BACKENDS = ("fused", "nccl")  # the others keep the topology's step overhead
 _LONGEST_DEFAULT_LIMIT = 600.0
 _BAD_INPUT = 2
 
@@ -47,7 +47,7 @@ class Request(NamedTuple):
         return 120 + 2 * (self.time_limit or _LONGEST_DEFAULT_LIMIT)
 
     def fingerprint(self) -> str:
-        overhead = None if self.backend in _MODELLED_BACKENDS else self.topology.step_overhead
+        overhead = None if self.backend in GPU_BACKENDS else self.topology.step_overhead
         effort = float(self.time_limit or 0)
         facts = __version__, wiring(self.topology), overhead, self.collective, self.backend, effort
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
@@ -96,7 +96,7 @@ def serve() -> None:
     from synth.solvers.search import solve
 
     try:
-        modelled = backend if backend in _MODELLED_BACKENDS else None
+        modelled = backend if backend in GPU_BACKENDS else None  # the others keep the topology's overhead
         save_schedule(solve(topology, collective, backend=modelled, time_limit=time_limit), sys.argv[1])
     except SynthError as error:
         print(error, file=sys.stderr)
