@@ -15,3 +15,15 @@ def frozen(values: ArrayLike, dtype: DTypeLike) -> NDArray[Any]:
     array = np.array(values, dtype)
     array.flags.writeable = False
     return array
+
+
+def places(label: NDArray[Any]) -> Ints:
+    """Per item, how many with the same label come before it.
+
+    >>> places(np.array([7, 3, 7, 7, 3])).tolist()
+    [0, 0, 1, 2, 1]
+    """
+    ranked = np.argsort(label, kind="stable")
+    place = np.empty(len(label), np.int64)
+    place[ranked] = np.arange(len(label)) - np.searchsorted(label[ranked], label[ranked])
+    return place

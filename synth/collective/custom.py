@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 
-from synth.arrays import Bools, Ints, frozen
+from synth.arrays import Bools, Ints, frozen, places
 from synth.collective.ranksets import RankSets
 from synth.collective.standard import NAMES, Collective, plain_name
 from synth.errors import InputError
@@ -159,7 +159,7 @@ class CustomCollective(Collective):
         """The signatures in order, their blocks, and per block how many equal ones come before it."""
         signature = self._signatures(np.arange(self.blocks), np.arange(self.ranks)[None])[0]
         order = np.argsort(signature, kind="stable")
-        return signature[order], order, np.argsort(order) - np.searchsorted(signature[order], signature)
+        return signature[order], order, places(signature)
 
     def _signatures(self, block: Ints, permutations: Ints) -> Ints:
         """Shape (permutations, blocks): a 64-bit hash of each block with its ranks permuted."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from synth.arrays import Bools, Ints
+from synth.arrays import Bools, Ints, places
 
 if TYPE_CHECKING:
     from scipy import sparse
@@ -53,7 +53,7 @@ class RankSets:
     def members(self, block: Ints) -> tuple[Ints, Ints]:
         """All members of these blocks' sets: the position of each one's block in `block`, and its rank."""
         row = np.arange(len(block)).repeat(self.count[block])
-        return row, self.member(block[row], np.arange(len(row)) - np.searchsorted(row, row))
+        return row, self.member(block[row], places(row))
 
     def has(self, block: Ints, rank: Ints | int) -> Bools:
         key = np.asarray(block, np.int64) * self.ranks + rank

@@ -47,9 +47,7 @@ class Timeline(Timing):
         # Steps that run the same window of the table are alike, so figures are kept per window.
         first, last, repeats = windows(depth, schedule.slices)
         self._window = np.arange(len(first)).repeat(repeats)
-        per_byte, fixed, _ = self._windows(min(schedule.slices, depth) or 1)
-        finish = (per_byte * (size / schedule.slices) + fixed).max(axis=1, initial=-np.inf)
-        self.lengths: Floats = np.where(np.isfinite(finish), finish + topology.step_overhead, 0)[self._window]
+        self.lengths: Floats = self._lengths(size, schedule.slices)[0][self._window]
         self.starts: Floats = np.cumsum(self.lengths) - self.lengths + topology.step_overhead
         self.total = float(self.lengths.sum())
 

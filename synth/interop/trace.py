@@ -39,9 +39,7 @@ def write_trace(schedule: Schedule, size: int, file: BinaryIO) -> str | None:
     file.write(f'{{"displayTimeUnit":"ns","traceEvents":[\n{_json(_name(_CALL, None, title))}'.encode())
     write([*_steps(timeline), _name(_LINKS, None, "Modelled: links")])
     used = np.argsort(-timeline.utilisation.round(9), kind="stable")[: np.count_nonzero(timeline.utilisation)]
-    ranks = write_tracks(
-        _unlike_first(np.arange(topology.ranks), schedule.symmetry.elements.min(axis=0)), _rank
-    )
+    ranks = write_tracks(_unlike_first(np.arange(topology.ranks), schedule.symmetry.leader), _rank)
     links = write_tracks(_unlike_first(used, timeline.kind[used]), _link)
     omitted = None
     if ranks < topology.ranks or links < len(used):

@@ -94,10 +94,7 @@ class Timing:
         """Modelled seconds at `size` bytes, with the schedule's own slice count unless one is given."""
         slices = slices or self.schedule.slices
         depth = self.schedule.depth
-        # Beyond the depth, more slices only repeat the window that holds the whole table.
-        per_byte, fixed, repeats = self._windows(min(slices, depth) or 1)
-        finish = (per_byte * (size / slices) + fixed).max(axis=1, initial=-np.inf)
-        lengths = np.where(np.isfinite(finish), finish + self.schedule.topology.step_overhead, 0)
+        lengths, repeats = self._lengths(size, slices)
         extra = (slices - depth) * lengths[depth - 1] if slices > depth > 0 else 0
         return float(lengths @ repeats + extra)
 
@@ -115,6 +112,13 @@ class Timing:
             if rises >= _PATIENCE and (slices > self.schedule.depth or costly or seconds > 1.25 * lowest):
                 break
         return best, fastest
+
+    def _lengths(self, size: float, slices: int) -> tuple[Floats, Ints]:
+        """Per window: its seconds, and how often it runs with no more slices than the table has steps."""
+        # Beyond the depth, more slices only repeat the window that holds the whole table.
+        per_byte, fixed, repeats = self._windows(min(slices, self.schedule.depth) or 1)
+        finish = (per_byte * (size / slices) + fixed).max(axis=1, initial=-np.inf)
+        return np.where(np.isfinite(finish), finish + self.schedule.topology.step_overhead, 0), repeats
 
     def _windows(self, slices: int) -> tuple[Floats, Floats, Ints]:
         """Per window and link: seconds per byte of one slice, and fixed seconds (-inf on an idle link)."""

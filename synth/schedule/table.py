@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from synth.arrays import Floats, Ints, frozen
+from synth.arrays import Bools, Floats, Ints, frozen
 from synth.collective import Collective
 from synth.topology.graph import Topology
 from synth.topology.symmetry import Symmetry
@@ -43,9 +43,21 @@ class Sends(NamedTuple):
     def joined(cls, *parts: Sends) -> Sends:
         return cls(*map(np.concatenate, zip(cls.of([], [], [], [], []), *parts, strict=True)))
 
+    @property
+    def depth(self) -> int:
+        return int(self.step.max(initial=-1)) + 1
+
     def take(self, rows: ArrayLike) -> Sends:
         """The rows that an index array or a mask selects."""
         return Sends(*(column[np.asarray(rows)] for column in self))
+
+    def of_chunks(self, kept: Bools) -> Sends:
+        """The sends of the `kept` chunks, which are numbered anew from 0."""
+        sends = self.take(kept[self.chunk])
+        return sends._replace(chunk=(np.cumsum(kept) - 1)[sends.chunk])
+
+    def without_idle_steps(self) -> Sends:
+        return self._replace(step=(np.cumsum(np.bincount(self.step) > 0, dtype=np.int32) - 1)[self.step])
 
     def ordered(self) -> Sends:
         """Sorted by (step, src, dst, chunk)."""
@@ -105,7 +117,7 @@ class Schedule:
     @property
     def depth(self) -> int:
         """The steps of the table, for one slice."""
-        return int(self.sends.step.max(initial=-1)) + 1
+        return self.sends.depth
 
     @property
     def steps(self) -> int:

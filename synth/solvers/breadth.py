@@ -15,7 +15,7 @@ from synth.arrays import Floats, Ints
 from synth.collective import Collective
 from synth.schedule.table import Schedule, Sends
 from synth.solvers.baselines.tables import copies, in_sequence, mirrored
-from synth.solvers.bounds.distances import distances
+from synth.solvers.bounds.distances import hops
 from synth.solvers.flow.relays import neighbours
 from synth.solvers.quotient import Quotient
 
@@ -26,14 +26,14 @@ _ROUNDS = 25
 
 def schedules(quotient: Quotient, collective: Collective) -> Iterator[Schedule]:
     """Allgather, reducescatter or allreduce, with whole blocks and then with ever more pieces of each."""
-    ranks, owners = quotient.ranks, np.unique(quotient.leader)
+    ranks, owners = quotient.ranks, quotient.symmetry.leaders
     halves, routed = collective.reduces + collective.spreads, int(quotient.pairs.sum())
     sparse_enough = routed <= ranks**2 / 3 and routed * len(owners) <= _MOST_CHOICES
     if not halves or collective.root is not None or not sparse_enough:
         return
     inward = _Choices(quotient.reversed(), owners) if collective.reduces else None
     outward = _Choices(quotient, owners) if collective.spreads else None
-    orbit_sizes = np.bincount(quotient.leader)[owners]
+    orbit_sizes = np.bincount(quotient.symmetry.leader)[owners]
     for pieces in 1, 2, 4, 8, 16:
         if pieces > 1 and pieces * len(owners) * ranks * halves > _MOST_SENDS:
             return
@@ -56,11 +56,11 @@ class _Choices:
 
     def __init__(self, quotient: Quotient, owners: Ints) -> None:
         self.senders = neighbours(quotient.orbit < quotient.orbits)
-        self.hops = distances(quotient, np.ones(quotient.orbits), owners).astype(np.int64)
+        self.hops = hops(quotient, owners).astype(np.int64)
         owner, choice, rank = np.nonzero(self.hops[:, self.senders] == self.hops[:, None] - 1)
         orbit, slot = quotient.orbit[self.senders[choice, rank], rank], owner * quotient.ranks + rank
         message, steps = (self.hops[owner, rank] - 1) * quotient.orbits + orbit, int(self.hops.max())
-        volume = np.bincount(quotient.leader)[owners][owner] / quotient.pairs[orbit]
+        volume = np.bincount(quotient.symmetry.leader)[owners][owner] / quotient.pairs[orbit]
         mean = quotient.per_byte / quotient.per_byte.sum(axis=1)[:, None]
 
         part: Floats = 1 / np.bincount(slot)[slot]

@@ -27,9 +27,10 @@ class Effort:
         if self.parent:
             self.parent.spend(work)
 
-    def part(self, fraction: float) -> Effort:
+    def part(self, fraction: float, most: float = math.inf) -> Effort:
         """A budget of its own for one stage, which counts towards this one."""
-        return Effort(max(0.0, self.budget - self.spent) * fraction, self.deadline, self.interrupt, self)
+        budget = min(max(0.0, self.budget - self.spent) * fraction, most)
+        return Effort(budget, self.deadline, self.interrupt, self)
 
     @property
     def seconds_left(self) -> float:

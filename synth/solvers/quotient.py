@@ -10,11 +10,13 @@ from scipy import sparse
 
 from synth.arrays import Floats, Ints
 from synth.collective import Collective
-from synth.topology.automorphisms import automorphisms, orbits
+from synth.topology.automorphisms import orbits, symmetry_of
 from synth.topology.graph import Topology
 from synth.topology.routes import routable
 from synth.topology.symmetry import Symmetry
 from synth.topology.traffic import traffic
+
+MOST_RANKS_UNFOLDED = 8  # up to here, searching without the symmetry is cheap enough to try as well
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,17 +40,17 @@ class Quotient:
 
     @classmethod
     def of(cls, topology: Topology, root: int | None = None, *, symmetric: bool = True) -> Quotient:
-        return cls._under(topology, _symmetry(topology, root) if symmetric else Symmetry.of(topology.ranks))
+        return cls._under(topology, symmetry_of(topology, root) if symmetric else Symmetry.of(topology.ranks))
 
     @classmethod
     def serving(cls, topology: Topology, collective: Collective) -> Quotient:
         """Under the symmetry that the topology and the collective share."""
-        return cls._under(topology, _preserving(_symmetry(topology, collective.root), collective))
+        return cls._under(topology, _preserving(symmetry_of(topology, collective.root), collective))
 
     @classmethod
     def _under(cls, topology: Topology, symmetry: Symmetry) -> Quotient:
         ranks = topology.ranks
-        leaders = np.unique(symmetry.elements.min(axis=0))
+        leaders = symmetry.leaders
         leader, dst = np.nonzero(routable(topology)[leaders])
         src, dst = np.divmod(np.unique(symmetry.first_pair(leaders[leader], dst)), ranks)
         orbit = np.full((ranks, ranks), len(src), np.int32)
@@ -92,11 +94,6 @@ class Quotient:
         return int(self.per_byte.shape[1])
 
     @cached_property
-    def leader(self) -> Ints:
-        """Per rank, the lowest rank of its orbit."""
-        return np.asarray(self.symmetry.elements.min(axis=0))
-
-    @cached_property
     def overhead(self) -> Floats:
         """Per orbit, the longest that its messages occupy a link beyond their bytes."""
         return np.asarray(self.per_message.max(axis=1).toarray().ravel())
@@ -123,7 +120,7 @@ class Quotient:
         """The first block of each orbit of blocks, ascending, and how many blocks the orbit has."""
         if collective.custom or collective.blocks < self.ranks**2:
             return np.unique(self.first_block(collective, np.arange(collective.blocks)), return_counts=True)
-        leaders, copies = np.unique(self.leader, return_counts=True)
+        leaders, copies = np.unique(self.symmetry.leader, return_counts=True)
         blocks = (leaders[:, None].astype(np.int64) * self.ranks + np.arange(self.ranks)).ravel()
         first, orbit = np.unique(self.first_block(collective, blocks), return_inverse=True)
         return first, np.bincount(orbit, np.repeat(copies, self.ranks)).astype(np.int64)
@@ -135,12 +132,8 @@ class Quotient:
         if collective.blocks == 1:
             return block
         if collective.blocks == self.ranks:
-            return self.leader[block]
+            return self.symmetry.leader[block]
         return self.symmetry.first_pair(*np.divmod(block, self.ranks))
-
-
-def _symmetry(topology: Topology, root: int | None) -> Symmetry:
-    return Symmetry.of(topology.ranks, automorphisms(topology, root)[:, : topology.ranks])
 
 
 def _preserving(symmetry: Symmetry, collective: Collective) -> Symmetry:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from synth.arrays import Bools, Ints
+from synth.arrays import Bools, Ints, places
 from synth.topology.graph import Topology
 from synth.topology.symmetry import Symmetry
 
@@ -52,6 +52,11 @@ def automorphisms(topology: Topology, fixed: int | None = None, /) -> Ints:
     if group.orbits > 1 and starts[1].orbits < starts[0].orbits:
         group = min(_completed(graph, starts[1]), group, key=lambda option: option.orbits)
     return np.array(group.generators, np.int64).reshape(-1, len(graph.colour))[:, : len(topology.devices)]
+
+
+def symmetry_of(topology: Topology, fixed: int | None = None) -> Symmetry:
+    """What `automorphisms` do to the ranks."""
+    return Symmetry.of(topology.ranks, automorphisms(topology, fixed)[:, : topology.ranks])
 
 
 def on_all_devices(topology: Topology, generators: Ints) -> Ints | None:
@@ -200,9 +205,7 @@ def _rotations(graph: _Graph) -> Iterator[Ints]:
         signature = np.zeros(piece.max() + 1, np.uint64)
         np.add.at(signature, piece, _mix(colour))
         family = _mix(part[_first_of(piece)], signature)
-        ranked = np.argsort(family, kind="stable")
-        position = np.empty(len(family), np.int64)
-        position[ranked] = np.arange(len(family)) - np.searchsorted(family[ranked], family[ranked])
+        position = places(family)
         siblings = np.where(inside, _multiplicity(family)[piece], 1)
         if siblings.max() > 1:
             levels.append((signature[piece] * inside, position[piece] * inside, siblings))

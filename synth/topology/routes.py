@@ -21,7 +21,7 @@ from synth.topology.graph import Topology
 
 NEARLY_WIDEST = 0.9
 _CELLS_PER_BATCH = 1 << 20
-_MOST_RANKS_ROUTED_WHOLE = 256
+MOST_RANKS_ROUTED_WHOLE = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +67,7 @@ class _Table:
         self.tail, self.head = topology.tail, topology.head
         moves = (
             automorphisms(topology, None)
-            if self.ranks > _MOST_RANKS_ROUTED_WHOLE
+            if self.ranks > MOST_RANKS_ROUTED_WHOLE
             else np.zeros((0, self.ranks), int)
         )
         self.orbit = orbits(moves[:, : self.ranks])

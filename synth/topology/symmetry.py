@@ -44,6 +44,15 @@ class Symmetry:
             raise InputError(f"the symmetry has more than {most} elements; use a subgroup of it")
         return frozen(found, np.int32)
 
+    @cached_property
+    def leader(self) -> Ints:
+        """Per rank, the lowest rank of its orbit."""
+        return np.asarray(self.elements.min(axis=0))
+
+    @cached_property
+    def leaders(self) -> Ints:
+        return np.unique(self.leader)
+
     def has_order_at_most(self, most: int) -> bool:
         return next(islice(self._enumerate(), most, None), None) is None
 
@@ -73,7 +82,7 @@ class Symmetry:
     def _lowest_while_fixed(self) -> tuple[Ints, Ints]:
         """The elements that fix a source can still move the destination: per source a row, saying how low."""
         rank = np.arange(self.ranks)
-        fixed = np.flatnonzero((self.elements[1:] == rank).any(axis=0) & (self.elements.min(axis=0) == rank))
+        fixed = np.flatnonzero((self.elements[1:] == rank).any(axis=0) & (self.leader == rank))
         row = np.zeros(self.ranks, np.int64)
         row[fixed] = 1 + np.arange(len(fixed))
         return row, np.array(

@@ -11,7 +11,7 @@ from synth.cli import main
 from synth.collective import NAMES, Collective
 from synth.schedule.cost import cost
 from synth.solvers.baselines import baselines
-from synth.solvers.bounds.groups import joint_limit
+from synth.solvers.bounds.parts import part_limit
 from synth.topology.derive import subset
 from synth.topology.graph import Link, Topology
 from synth.topology.groups import grouped, groups_of, members_of
@@ -177,7 +177,7 @@ def test_the_slowest_group_alone_can_set_the_limit():
 @pytest.mark.parametrize("name", NAMES)
 def test_the_cuts_count_every_group(name):
     topology = grouped(tapered(), "every:4")
-    per_byte, prices = joint_limit(groups_of(topology), Collective.named(name, 2))
+    per_byte, prices = part_limit(topology, Collective.named(name, 2))
     whole = name in ("allreduce", "broadcast", "reduce")
     assert (per_byte, prices.sum()) == pytest.approx((4 * (1 if whole else 0.5) / (30 * GB), 1), abs=0)
 

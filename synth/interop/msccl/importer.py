@@ -116,8 +116,7 @@ def _verified(topology: Topology, collective: Collective, chunks: _Chunks, group
         for chunk, (_, results) in enumerate(chunks)
         for step, src, dst, op in sends_of_chunk(results, grouping)
     ]
-    step, *columns = np.array(rows, np.int64).reshape(-1, 5).T
-    sends = Sends.of(np.unique(step, return_inverse=True)[1], *columns)
+    sends = Sends.of(*np.array(rows, np.int64).reshape(-1, 5).T).without_idle_steps()
     block, count = np.array([block for block, _ in chunks]), np.array(list(chunks.values()))
     share = count / np.bincount(block, count)[block]
     schedule = Schedule.build(topology, collective, block, share, sends, method="msccl")

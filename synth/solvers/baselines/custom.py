@@ -29,7 +29,7 @@ def tables(network: Network, collective: CustomCollective) -> Iterator[Table]:
         mirrored(_trees(network.reversed, owner, gives, block)),
         _trees(network, owner, takes, block),
     )
-    wait = summed[outward.chunk] * (inward.step.max(initial=-1) + 1)
+    wait = summed[outward.chunk] * inward.depth
     yield Table(
         block, Sends.joined(inward, outward._replace(step=outward.step + wait)), share=1 / pieces[block]
     )

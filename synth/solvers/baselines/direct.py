@@ -23,7 +23,6 @@ from synth.solvers.baselines.tables import (
     copies,
     from_trees,
     from_ways,
-    has_trees,
     in_sequence,
     no_stops,
     owners,
@@ -40,7 +39,7 @@ def tables(layout: Layout, collective: Collective) -> Iterator[Table]:
     if collective.root is None:
         symmetry = network.symmetry or (rotation(everyone) if network.complete else layout.symmetry)
     # The first table has no size limit, so that every collective has a baseline.
-    if not has_trees(collective):
+    if collective.on_paths:
         yield from from_ways(network, collective, no_stops, symmetry, np.inf)
         return
     owner = owners(collective, symmetry)

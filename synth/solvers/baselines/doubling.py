@@ -25,7 +25,6 @@ from synth.solvers.baselines.tables import (
     copies,
     from_trees,
     from_ways,
-    has_trees,
     owners,
     reductions,
     rotation,
@@ -44,7 +43,7 @@ def tables(layout: Layout, collective: Collective) -> Iterator[Table]:
     network, levels = layout.network, _levels(layout)
     partners = np.array([level.partner for level in levels])
     symmetry = _hypercube(network, partners) if collective.root is None else None
-    if not has_trees(collective):
+    if collective.on_paths:
         yield from from_ways(network, collective, partial(_stops, levels), symmetry)
         return
     owner = owners(collective, symmetry)

@@ -26,7 +26,6 @@ from synth.solvers.baselines.tables import (
     first_arrivals,
     from_trees,
     from_ways,
-    has_trees,
     in_sequence,
     mirrored,
     no_stops,
@@ -42,7 +41,7 @@ _SENDS_TO_BALANCE = 1 << 17
 def tables(layout: Layout, collective: Collective) -> Iterator[Table]:
     if len(layout.machines) == 1:
         return
-    if not has_trees(collective):
+    if collective.on_paths:
         yield from _through_rails(layout, collective)
         return
     yield from _two_levels(layout, collective)

@@ -9,14 +9,13 @@ import numpy as np
 from scipy import sparse
 
 from synth.arrays import Bools, Floats, Ints
-from synth.topology.automorphisms import automorphisms
+from synth.topology.automorphisms import symmetry_of
 from synth.topology.graph import Topology
-from synth.topology.routes import all_routes, routes
+from synth.topology.routes import MOST_RANKS_ROUTED_WHOLE, all_routes, routes
 from synth.topology.symmetry import Symmetry
 
 _TYPICAL_BYTES = 1 << 20
 _SPARSE_BELOW = 0.03
-_MOST_RANKS_ROUTED_WHOLE = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,13 +31,12 @@ class Network:
     def of(cls, topology: Topology) -> Network:
         """In a large topology, only one rank of each orbit of its automorphisms is routed from."""
         ranks = topology.ranks
-        generators = automorphisms(topology, None)[:, :ranks] if ranks > _MOST_RANKS_ROUTED_WHOLE else ()
-        if not len(generators):
+        symmetry = symmetry_of(topology) if ranks > MOST_RANKS_ROUTED_WHOLE else None
+        if symmetry is None or symmetry.order == 1:
             found = all_routes(topology)
             return cls(found.width.reshape(ranks, ranks), found.latency.reshape(ranks, ranks))
-        symmetry = Symmetry.of(ranks, generators)
         elements = symmetry.elements
-        sources, row = np.unique(elements.min(axis=0), return_inverse=True)
+        sources, row = np.unique(symmetry.leader, return_inverse=True)
         found = routes(topology, sources.repeat(ranks), np.tile(np.arange(ranks), len(sources)))
         pair = row[:, None] * ranks + elements[elements.argmin(axis=0)]
         free = len(sources) * symmetry.order == ranks

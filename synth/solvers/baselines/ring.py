@@ -15,7 +15,7 @@ from synth.collective import Collective
 from synth.schedule.table import Sends
 from synth.solvers.baselines.layout import Layout
 from synth.solvers.baselines.network import Network
-from synth.solvers.baselines.tables import Table, copies, from_trees, has_trees, owners, rotation
+from synth.solvers.baselines.tables import Table, copies, from_trees, owners, rotation
 from synth.topology.symmetry import Symmetry
 
 METHOD = "ring"
@@ -23,7 +23,7 @@ METHOD = "ring"
 
 def tables(layout: Layout, collective: Collective) -> Iterator[Table]:
     """All rings for bandwidth, and a single one, which sends the fewest messages."""
-    if not has_trees(collective):
+    if collective.on_paths:
         return
     for count in sorted({len(layout.rings), 1}, reverse=True):
         rings = layout.rings[:count]

@@ -57,12 +57,12 @@ def reductions(step: ArrayLike, src: ArrayLike, dst: ArrayLike, chunk: ArrayLike
 def mirrored(spreading: Sends) -> Sends:
     """Trees run backwards in time: each rank reduces into the one that it received from."""
     step, src, dst, chunk, op = _reducing(spreading)
-    return Sends(_depth(spreading) - 1 - step, dst, src, chunk, op)
+    return Sends(spreading.depth - 1 - step, dst, src, chunk, op)
 
 
 def in_sequence(*parts: Sends) -> Sends:
     """Each part begins when the one before it ends."""
-    starts = np.cumsum([0, *map(_depth, parts)]).tolist()
+    starts = np.cumsum([0, *(part.depth for part in parts)]).tolist()
     return Sends.joined(
         *(part._replace(step=part.step + at) for part, at in zip(parts, starts, strict=False))
     )
@@ -74,9 +74,9 @@ def relayed(network: Network, sends: Sends) -> Sends:
     Pairs that `network` does not connect at all are left as they are.
     """
     if network.routed[sends.src, sends.dst].all():
-        return _without_idle_steps(sends)
+        return sends.without_idle_steps()
     hops = np.maximum(network.hops[sends.src, sends.dst], 1)
-    length = np.zeros(_depth(sends), np.int32)
+    length = np.zeros(sends.depth, np.int32)
     np.maximum.at(length, sends.step, hops)
     rest = sends._replace(step=(np.cumsum(length) - length)[sends.step] + hops - 1)
     parts = []
@@ -94,19 +94,14 @@ def first_arrivals(sends: Sends, owner: Ints, ranks: int) -> Sends:
     arrival = sends.step.astype(np.int64) * rows + np.arange(rows)
     first = np.full(len(owner) * ranks, np.iinfo(np.int64).max)
     np.minimum.at(first, slot, arrival)
-    return _without_idle_steps(sends.take(first[slot] == arrival))
+    return sends.take(first[slot] == arrival).without_idle_steps()
 
 
 def owners(collective: Collective, symmetry: Symmetry | None = None) -> Ints:
     """The ranks whose trees are stored: the root, or one rank of each orbit."""
     if collective.root is not None:
         return np.array([collective.root])
-    return np.unique(symmetry.elements.min(axis=0)) if symmetry else np.arange(collective.ranks)
-
-
-def has_trees(collective: Collective) -> bool:
-    """False for alltoall, scatter and gather, whose blocks go from one rank to one rank."""
-    return collective.spreads or collective.reduces
+    return symmetry.leaders if symmetry else np.arange(collective.ranks)
 
 
 def from_trees(
@@ -160,13 +155,5 @@ def rotation(cycles: Ints) -> Symmetry:
     return Symmetry.of(cycles.size, moved)
 
 
-def _depth(sends: Sends) -> int:
-    return int(sends.step.max(initial=-1)) + 1
-
-
 def _reducing(sends: Sends) -> Sends:
     return sends._replace(op=np.full_like(sends.op, Op.REDUCE))
-
-
-def _without_idle_steps(sends: Sends) -> Sends:
-    return sends._replace(step=(np.cumsum(np.bincount(sends.step) > 0, dtype=np.int32) - 1)[sends.step])

@@ -7,13 +7,11 @@ import numpy as np
 from synth.collective import Collective
 from synth.solvers.bounds.certificate import Certificate
 from synth.solvers.bounds.cuts import tree_limit
-from synth.solvers.bounds.groups import joint_limit
 from synth.solvers.bounds.parts import ARGUMENT, part_limit
 from synth.solvers.bounds.paths import path_limit
 from synth.solvers.effort import Effort
 from synth.solvers.quotient import Quotient
 from synth.topology.graph import Topology
-from synth.topology.groups import groups_of
 
 MOST_RANKS = 512
 _MOST_PAIR_ORBITS = 20_000
@@ -39,7 +37,7 @@ def has_program(quotient: Quotient, collective: Collective) -> bool:
             return False
         sources = len(np.unique(collective.source(blocks)))
     elif collective.on_paths:
-        sources = len(np.unique(quotient.leader)) if collective.root is None else 1
+        sources = len(quotient.symmetry.leaders) if collective.root is None else 1
     else:
         return quotient.ranks <= MOST_RANKS and quotient.orbits <= _MOST_PAIR_ORBITS
     return sources * quotient.ranks <= _MOST_PATH_ORBITS and quotient.pairs.sum() <= MOST_RANKS**2
@@ -68,10 +66,7 @@ def by_program(
 
 
 def _by_parts(quotient: Quotient, collective: Collective) -> Certificate:
-    groups = groups_of(quotient.topology)
-    per_byte, prices = (
-        joint_limit(groups, collective) if groups else part_limit(quotient.topology, collective)
-    )
+    per_byte, prices = part_limit(quotient.topology, collective)
     # A priced link without a row has a twin in series somewhere, so its price goes to all rows.
     on_rows = np.bincount(quotient.row_of_link + 1, prices, quotient.rows + 1)
     return Certificate(per_byte, on_rows[1:] + on_rows[0] / quotient.rows, False, ARGUMENT)

@@ -80,7 +80,7 @@ def _gossip(quotient: Quotient, prices: Floats) -> float:
 def _packing(quotient: Quotient, sides: list[_Side], rooted: Floats | None, effort: Effort) -> Certificate:
     """Minimise the busiest link's time. Each rank roots its share in `rooted`, or any if that is None."""
     orbits, unit = quotient.orbits, quotient.per_byte.data.min()
-    leaders, kind, copies = np.unique(quotient.leader, return_inverse=True, return_counts=True)
+    leaders, kind, copies = np.unique(quotient.symmetry.leader, return_inverse=True, return_counts=True)
     flows = max(side.offset for side in sides) + orbits
     free = len(leaders) if rooted is None else 0
 
@@ -105,7 +105,7 @@ def _packing(quotient: Quotient, sides: list[_Side], rooted: Floats | None, effo
         needed = [0 if rooted is None else rooted[inside].sum() for _, inside in cuts]
         lp.add_rows(needed, np.inf, sparse.vstack(rows))
 
-    invariant = rooted is None or np.array_equal(rooted, rooted[quotient.leader])
+    invariant = rooted is None or np.array_equal(rooted, rooted[quotient.symmetry.leader])
     sinks = leaders if invariant else np.arange(quotient.ranks)
     alone = sinks[:, None] == np.arange(quotient.ranks)
     add([(side, inside) for side in sides for inside in (*alone, *~alone)])

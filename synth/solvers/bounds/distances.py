@@ -16,3 +16,10 @@ def distances(quotient: Quotient, length: Floats, sources: Ints) -> Floats:
     starts = np.append(0, np.cumsum(routed.sum(axis=1)))
     graph = sparse.csr_array((length[quotient.orbit[routed]], np.nonzero(routed)[1], starts), routed.shape)
     return np.asarray(dijkstra(graph, indices=sources))
+
+
+def hops(quotient: Quotient, sources: Ints | None = None) -> Floats:
+    """Shape (sources, ranks): the fewest sends that take data from one rank to another."""
+    return distances(
+        quotient, np.ones(quotient.orbits), np.arange(quotient.ranks) if sources is None else sources
+    )

@@ -12,9 +12,7 @@ from scipy.sparse.csgraph import connected_components
 
 from synth.arrays import Bools, Ints
 from synth.topology.graph import Topology
-from synth.topology.routes import all_routes
-
-_MOST_RANKS_ROUTED = 256
+from synth.topology.routes import MOST_RANKS_ROUTED_WHOLE, all_routes
 
 Direction = Literal["into", "out of", "elsewhere"]
 
@@ -83,7 +81,7 @@ def both_ways(topology: Topology, links: Bools) -> Bools:
 
 def _used(topology: Topology) -> Bools:
     """A link that no route takes, such as PCIe beside NVLink, bridges no cut. Too dear to ask at scale."""
-    if topology.ranks > _MOST_RANKS_ROUTED:
+    if topology.ranks > MOST_RANKS_ROUTED_WHOLE:
         return np.ones(len(topology.tail), bool)
     return np.asarray(all_routes(topology).share.sum(axis=0) > 0)
 

@@ -17,7 +17,7 @@ from synth.collective import Collective, CustomCollective
 from synth.solvers.bounds.certificate import Certificate
 from synth.solvers.bounds.certify import by_program, certify, has_program
 from synth.solvers.bounds.distances import distances
-from synth.solvers.bounds.groups import joint_limit
+from synth.solvers.bounds.parts import part_limit
 from synth.solvers.effort import Effort
 from synth.solvers.quotient import Quotient
 from synth.topology.groups import groups_of
@@ -43,7 +43,7 @@ class Bound:
         self.apart: list[Bound] = []
         if groups and not groups.likeness.alike:
             # Schedules of their own might beat the limit, but not the cuts, nor any group that runs alone.
-            self.lines = [(0.0, joint_limit(groups, collective).per_byte)]
+            self.lines = [(0.0, part_limit(topology, collective).per_byte)]
             for left, index in zip(range(_MOST_GROUPS_ALONE, 0, -1), groups.likeness.examples, strict=False):
                 alone = Quotient.serving(groups.alone(index), collective)
                 self.apart.append(Bound(alone, collective, effort.part(1 / left)))
@@ -88,7 +88,7 @@ class Bound:
         quotient, root = self.quotient, self.collective.root
         length = np.minimum(self.alone, wait)
         inward = root is not None and self.collective.name in ("reduce", "gather")
-        sources = np.unique(quotient.leader) if root is None else np.array([root])
+        sources = quotient.symmetry.leaders if root is None else np.array([root])
         sources = sources[: max(1, _MOST_EDGE_VISITS // int(quotient.pairs.sum()))]  # any chain is a bound
         chains = distances(quotient.reversed() if inward else quotient, length, sources)
         chain = chains.max() if self.demand is None else chains[self.demand[sources] > 0].max(initial=0)

@@ -13,7 +13,6 @@ from synth.collective import Collective
 from synth.solvers.bounds.certificate import CLOSE_ENOUGH
 from synth.solvers.bounds.certify import certify, may_have_program
 from synth.solvers.bounds.explain import Explanation, Trial, explain
-from synth.solvers.bounds.groups import joint_limit
 from synth.solvers.bounds.parts import ARGUMENT, part_limit
 from synth.solvers.effort import Effort
 from synth.solvers.quotient import Quotient
@@ -86,7 +85,7 @@ def _limit(topology: Topology, collective: Collective) -> Limit:
 
 def _limit_of_unlike_groups(groups: Groups, shared: Limit) -> Limit:
     """Schedules of their own might beat the `shared` one, but not the cuts, nor any group that runs alone."""
-    per_byte, prices = joint_limit(groups, shared.collective)
+    per_byte, prices = part_limit(shared.topology, shared.collective)
     throughput, argument, work = 1 / per_byte, f"{ARGUMENT}, with the traffic of all groups", shared.work
     for index in groups.likeness.examples:
         if throughput <= shared.throughput * (1 + CLOSE_ENOUGH) or work > 2 * _WORK:

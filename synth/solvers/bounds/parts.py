@@ -16,6 +16,7 @@ from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 from synth.arrays import Bools, Floats, Ints
 from synth.collective import Collective, CustomCollective
 from synth.topology.graph import Topology
+from synth.topology.groups import physical
 from synth.topology.islands import levels
 
 ARGUMENT = "cuts around single GPUs, machines or racks"
@@ -28,29 +29,40 @@ class PartLimit(NamedTuple):
 
 
 def part_limit(topology: Topology, collective: Collective) -> PartLimit:
-    partitions = np.arange(topology.ranks), *levels(topology)
-    found = (limit for part in partitions for limit in _limits(topology, collective, part))
+    """With process groups, the traffic of all adds up.
+
+    What a group must send across a cut does not depend on its schedule, so this holds however they differ.
+    """
+    cluster = physical(topology)
+    partitions = np.arange(cluster.ranks), *levels(cluster)
+    found = (limit for part in partitions for limit in _limits(cluster, collective, part))
     return max(found, key=lambda limit: limit.per_byte)
 
 
-def _limits(topology: Topology, collective: Collective, part: Ints) -> Iterator[PartLimit]:
+def _limits(cluster: Topology, collective: Collective, part: Ints) -> Iterator[PartLimit]:
+    """`part` covers one group or several, one after the other, that each run the collective."""
     if isinstance(collective, CustomCollective):
-        yield from custom_limits(topology, collective, part)
+        yield from _custom_limits(cluster, collective, part)
         return
-    count = int(part.max()) + 1
+    count, size = int(part.max()) + 1, collective.ranks
+    # One entry for each group and each part that has some of its GPUs, but not all.
+    place = np.arange(len(part)) // size * count + part
+    entry, inside = np.unique(place, return_counts=True)
+    entry, inside = entry[inside < size], inside[inside < size]
+    if not len(entry):
+        return
+    has_root = np.isin(entry, place[collective.root or 0 :: size])
     for inward in True, False:
-        capacity, owner = capacities(topology, part, inward)
-        has_root = np.arange(count) == part[collective.root or 0]
-        per_byte = crossing(collective, np.bincount(part), has_root, inward) / capacity
-        tightest = np.append(per_byte >= per_byte.max() * (1 - 1e-9), False)[owner]
-        yield PartLimit(float(per_byte.max()), _by_bandwidth(topology, tightest))
+        capacity, owner = capacities(cluster, part, inward)
+        load = np.bincount(entry % count, crossing(collective, inside, has_root, inward), count)
+        yield _tightest(cluster, load, capacity, owner)
         if collective.name == "allreduce":
-            # Any k parts need 2(k - 1) sends among them to share a sum.
-            yield PartLimit(2 * (count - 1) / float(capacity.sum()), _by_bandwidth(topology, owner >= 0))
+            # A group that lies in k parts needs 2(k - 1) sends among them to share a sum.
+            sends = 2 * (len(entry) - len(np.unique(entry // count)))
+            yield _spread_over(cluster, sends, np.isin(owner, entry % count))
 
 
-def custom_limits(topology: Topology, collective: CustomCollective, part: Ints) -> Iterator[PartLimit]:
-    """`part` may cover several groups, one after the other, that each run the collective."""
+def _custom_limits(cluster: Topology, collective: CustomCollective, part: Ints) -> Iterator[PartLimit]:
     count, fraction = int(part.max()) + 1, collective.fraction(np.arange(collective.blocks))
     crossed, sends = np.zeros((2, count)), 0.0
     for own in part.reshape(-1, collective.ranks):
@@ -64,15 +76,21 @@ def custom_limits(topology: Topology, collective: CustomCollective, part: Ints) 
         sends += float(fraction @ (np.diff(gives.indptr) + np.diff(takes.indptr) - 2))
     for inward, load in zip((True, False), crossed, strict=True):
         if load.any():
-            capacity, owner = capacities(topology, part, inward)
-            per_byte = np.divide(load, capacity, out=np.zeros(count), where=load > 0)
-            tightest = np.append(per_byte >= per_byte.max() * (1 - 1e-9), False)[owner]
-            yield PartLimit(float(per_byte.max()), _by_bandwidth(topology, tightest))
-            yield PartLimit(sends / float(capacity.sum()), _by_bandwidth(topology, owner >= 0))
+            capacity, owner = capacities(cluster, part, inward)
+            yield _tightest(cluster, load, capacity, owner)
+            yield _spread_over(cluster, sends, owner >= 0)
 
 
-def _by_bandwidth(topology: Topology, links: Bools) -> Floats:
-    return np.asarray(topology.bandwidth * links / topology.bandwidth[links].sum())
+def _tightest(cluster: Topology, load: Floats | Ints, capacity: Floats, owner: Ints) -> PartLimit:
+    per_byte = np.divide(load, capacity, out=np.zeros(len(load)), where=load > 0)
+    links = np.append(per_byte >= per_byte.max() * (1 - 1e-9), False)[owner]
+    return _spread_over(cluster, 1, links)._replace(per_byte=float(per_byte.max()))
+
+
+def _spread_over(cluster: Topology, load: float, links: Bools) -> PartLimit:
+    """For a multiple of the size that may cross on any of these links."""
+    total = float(cluster.bandwidth[links].sum())
+    return PartLimit(load / total, cluster.bandwidth * links / total)
 
 
 def crossing(collective: Collective, inside: Ints | Floats, has_root: Bools, inward: bool) -> Floats:

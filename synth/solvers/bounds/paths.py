@@ -13,7 +13,7 @@ from synth.arrays import Floats
 from synth.collective import Collective
 from synth.solvers.bounds.certificate import CLOSE_ENOUGH, Certificate
 from synth.solvers.bounds.cuts import opposite_rows
-from synth.solvers.bounds.distances import distances
+from synth.solvers.bounds.distances import hops
 from synth.solvers.bounds.steiner import least_costs
 from synth.solvers.effort import Effort
 from synth.solvers.flow.master import Master, Tariff
@@ -31,11 +31,12 @@ def path_limit(
 ) -> Certificate:
     """At least as strong as the `known` certificate."""
     problem, on_paths = Problem.of(quotient, collective, effort), collective.on_paths
-    two_halves = bool(np.logical_and(*collective.fans(problem.blocks)).any())
-    opposite = opposite_rows(quotient) if two_halves else None
-    sources = np.unique(collective.source(problem.blocks) if on_paths else quotient.leader)
-    hops = distances(quotient, np.ones(quotient.orbits), sources).max()
-    steps = int(min(quotient.ranks - 1, 2 * hops + 2 + _DEEPER * (not on_paths))) * (1 + two_halves)
+    opposite = opposite_rows(quotient) if problem.two_halves else None
+    sources = np.unique(collective.source(problem.blocks) if on_paths else quotient.symmetry.leader)
+    farthest = hops(quotient, sources).max()
+    steps = int(min(quotient.ranks - 1, 2 * farthest + 2 + _DEEPER * (not on_paths))) * (
+        1 + problem.two_halves
+    )
     search = pricer(problem, np.ones((steps, quotient.orbits), bool))
     tariff = Tariff(
         np.ones(1), np.zeros((1, quotient.rows)), sparse.vstack([quotient.per_byte] * steps, "csr")

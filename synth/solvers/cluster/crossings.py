@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from synth.arrays import Floats, Ints
+from synth.arrays import Floats, Ints, places
 from synth.solvers.cluster.machines import Machines
 
 _BISECTIONS = 40
@@ -74,9 +74,7 @@ def along_rails(machines: Machines, step: Ints, origin: Ints, target: Ints, rail
 
     cell = row * machines.rails + rail
     ranked = np.argsort(cell, kind="stable")
-    moved = ranked[
-        np.arange(len(cell)) - np.searchsorted(cell[ranked], cell[ranked]) >= room.flat[cell[ranked]]
-    ]
+    moved = ranked[places(cell[ranked]) >= room.flat[cell[ranked]]]
     spare = np.maximum(0, room.ravel() - np.bincount(cell, minlength=room.size))
     chosen = rail.copy()
     chosen[moved] = np.arange(room.size).repeat(spare) % machines.rails

@@ -8,7 +8,7 @@ from itertools import chain, zip_longest
 
 import numpy as np
 
-from synth.arrays import Floats, Ints
+from synth.arrays import Floats, Ints, places
 from synth.collective import Collective
 from synth.schedule.limits import most_chunks
 from synth.schedule.table import Schedule, Sends
@@ -114,10 +114,7 @@ def _table(machines: Machines, collective: Collective, design: Design, uneven: b
 
 def _lined_up(label: Ints) -> Floats:
     """Each item's position between 0 and 1 among those with its label."""
-    ranked = np.argsort(label, kind="stable")
-    position = np.empty(len(label))
-    position[ranked] = np.arange(len(label)) - np.searchsorted(label[ranked], label[ranked]) + 0.5
-    return np.asarray(position / np.bincount(label)[label])
+    return np.asarray((places(label) + 0.5) / np.bincount(label)[label])
 
 
 def _uneven_owners(machines: Machines, pieces: int) -> Ints:

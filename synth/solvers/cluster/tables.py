@@ -113,7 +113,7 @@ def exchanging(machines: Machines, design: Design, source: Ints, target: Ints, p
     step, landed = np.zeros(len(source), np.int64), source.copy()
     to_nic = relayed(machines.inside, copies(0, source[c], src, c))
     step[c], landed[c] = wave, dst
-    lead = int(to_nic.step.max(initial=-1)) + 1
+    lead = to_nic.depth
     onward = relayed(machines.inside, copies(0, landed, target, np.arange(len(source))))
     return Sends.joined(
         to_nic._replace(step=to_nic.step + step[to_nic.chunk]),

@@ -22,7 +22,7 @@ from synth.solvers.exact.model import Instance, Model
 from synth.solvers.exact.network import Network
 from synth.solvers.exact.sums import Sums
 from synth.solvers.exact.trees import ReduceThenSpread, Spread
-from synth.topology.automorphisms import automorphisms
+from synth.topology.automorphisms import symmetry_of
 from synth.topology.graph import Topology
 from synth.topology.symmetry import Symmetry
 
@@ -94,9 +94,7 @@ class Decider:
         for restriction, size in zip(restrictions, sizes, strict=False):
             if size <= MOST_TERMS:
                 # Leave the effort to the full model, unless that is too large to try.
-                part = effort.part(1 / 3)
-                if sizes[-1] <= MOST_TERMS:
-                    part.budget = min(part.budget, _WORK_PER_RESTRICTION)
+                part = effort.part(1 / 3, _WORK_PER_RESTRICTION if sizes[-1] <= MOST_TERMS else math.inf)
                 if (answer := self._search(*restriction, instance, part)).schedule:
                     return answer
         if instance.rounds < (fewest := self.fewest_rounds_in(instance.chunks, instance.steps, effort)):
@@ -153,7 +151,7 @@ class Decider:
         """A group of the network and its cyclic subgroups, the largest first. Latency plays no part."""
         ranks, nothing = self.topology.ranks, np.zeros(len(self.topology.tail))
         rounded = replace(self.topology, bandwidth=self.network.units, latency=nothing, overhead=nothing)
-        whole = Symmetry.of(ranks, automorphisms(rounded, self.collective.root)[:, :ranks])
+        whole = symmetry_of(rounded, self.collective.root)
         groups = [whole, *(Symmetry.of(ranks, element) for element in whole.elements)]
         distinct = {np.unique(group.elements, axis=0).tobytes(): group for group in groups if group.order > 1}
         return sorted(distinct.values(), key=lambda group: -group.order)
@@ -195,10 +193,9 @@ class Decider:
     def _schedule(self, model: Model, symmetry: Symmetry, instance: Instance) -> Schedule:
         step, src, dst, chunk, op = np.array(model.rows(), np.int64).reshape(-1, 5).T
         if self._mirrored:
-            step, src, dst = -step, dst, src
+            step, src, dst = instance.steps - 1 - step, dst, src
             op[:] = Op.REDUCE if self.collective.reduces else Op.COPY
-        without_gaps = np.unique(step, return_inverse=True)[1]
-        sends = Sends.of(without_gaps, src, dst, chunk, op)
+        sends = Sends.of(step, src, dst, chunk, op).without_idle_steps()
         share = np.full(len(model.block), 1 / instance.chunks)
         return Schedule.build(
             self.topology, self.collective, model.block, share, sends, method="exact", symmetry=symmetry

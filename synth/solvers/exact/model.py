@@ -75,9 +75,7 @@ class Model(ABC):
     def solve(self, effort: Effort) -> bool | None:
         """Whether there is a solution, or None if the effort ran out first."""
         # Clause learning alone finds most schedules far sooner; proofs by counting need the relaxation.
-        brief = effort.part(1 / 2)
-        brief.budget = min(brief.budget, self.work_on_clauses)
-        found = self._run(brief, relaxation=False)
+        found = self._run(effort.part(1 / 2, self.work_on_clauses), relaxation=False)
         return self._run(effort, relaxation=True) if found is None else found
 
     def _run(self, effort: Effort, *, relaxation: bool) -> bool | None:

@@ -72,10 +72,8 @@ def _bisect_rounds(decider: Decider, front: Front, chunks: int, steps: int, effo
     rounds = high  # if the most lenient instance is infeasible, so are all the others
     while low <= high:
         instance = Instance(chunks, steps, rounds)
-        part = effort.part(1)
-        part.budget = min(part.budget, _WORK_PER_INSTANCE)
         try:
-            answer = decider.decide(instance, part)
+            answer = decider.decide(instance, effort.part(1, _WORK_PER_INSTANCE))
         except InputError as too_large:
             if not front.points:
                 raise

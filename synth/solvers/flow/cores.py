@@ -27,7 +27,7 @@ def cores(problem: Problem, allowed: Bools, blocks: Ints) -> tuple[Ints, Bools, 
     gives, takes = problem.parties(blocks)
     wanted, both = np.hstack([gives, takes]).astype(np.float32), gives & takes
     # Only a block that the whole symmetry leaves in place has the same choices on all ranks of an orbit.
-    leads = (quotient.leader == np.arange(quotient.ranks)) | (
+    leads = (quotient.symmetry.leader == np.arange(quotient.ranks)) | (
         problem.copies[np.isin(problem.blocks, blocks), None] > 1
     )
     founders = [np.flatnonzero(row) for row in both & leads]

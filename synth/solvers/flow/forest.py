@@ -30,13 +30,8 @@ class Forest:
     def __len__(self) -> int:
         return len(self.block)
 
-    @property
-    def depth(self) -> int:
-        return int(self.sends.step.max(initial=-1)) + 1
-
     def where(self, kept: Bools) -> Forest:
-        sends = self.sends.take(kept[self.sends.chunk])
-        return Forest(self.block[kept], sends._replace(chunk=(np.cumsum(kept) - 1)[sends.chunk]))
+        return Forest(self.block[kept], self.sends.of_chunks(kept))
 
     def without(self, bad_sends: Bools) -> Forest:
         """The trees that have none of these sends."""

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from synth.arrays import Bools, Floats
+from synth.arrays import Bools, Floats, places
 from synth.schedule.limits import most_chunks, most_chunks_per_block
 from synth.schedule.table import Op, Schedule, Sends
 from synth.solvers.effort import Effort
@@ -107,8 +107,7 @@ def _towards_cap(problem: Problem, mix: Mix) -> Bools:
     owner, most = problem.owner(mix.forest), most_chunks_per_block(problem.collective, problem.max_chunks)
     quota = np.maximum(1, most * problem.copies // problem.quotient.symmetry.order)
     ranked = np.lexsort((-mix.weight, owner))
-    place = np.arange(len(ranked)) - np.searchsorted(owner[ranked], owner[ranked])
-    surplus = ranked[place >= quota[owner[ranked]]]
+    surplus = ranked[places(owner[ranked]) >= quota[owner[ranked]]]
     lightest = surplus[np.argsort(mix.weight[surplus], kind="stable")[: (len(surplus) + 1) // 2]]
     return ~np.isin(np.arange(len(ranked)), lightest)
 

@@ -36,6 +36,11 @@ class Problem:
             quotient, collective, *quotient.block_orbits(collective), effort, np.random.default_rng(seed)
         )
 
+    @property
+    def two_halves(self) -> bool:
+        """Whether some block is first reduced and then spread."""
+        return bool(np.logical_and(*self.collective.fans(self.blocks)).any())
+
     def given(self, fraction: float) -> Problem:
         """The same problem with this fraction of the remaining effort."""
         return replace(self, effort=self.effort.part(fraction))
@@ -62,13 +67,12 @@ class Problem:
         """The schedule in which the trees of each block share it in proportion to `weight`."""
         owner, symmetry = self.owner(forest), self.quotient.symmetry
         share = weight / np.bincount(owner, weight)[owner] * self.copies[owner] / symmetry.order
-        sends = forest.sends._replace(step=np.unique(forest.sends.step, return_inverse=True)[1])
         return Schedule.build(
             self.quotient.topology,
             self.collective,
             forest.block,
             share,
-            sends,
+            forest.sends.without_idle_steps(),
             method=method,
             slices=slices,
             symmetry=symmetry,

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from synth.arrays import Bools, Floats, Ints
+from synth.arrays import Bools, Floats, Ints, places
 from synth.solvers.effort import Effort
 
 _CLOSED = np.float32(1e4)  # the price of a send that is not allowed; allowed ones cost at most 1
@@ -34,7 +34,7 @@ class Trees(NamedTuple):
 def neighbours(adjacent: Bools) -> Ints:
     """Shape (degree, ranks): column v lists the u with `adjacent[u, v]`, padded with v itself."""
     v, u = np.nonzero(adjacent.T)
-    position = np.arange(len(v)) - np.searchsorted(v, v)
+    position = places(v)
     listed = np.tile(np.arange(len(adjacent)), (position.max(initial=0) + 1, 1))
     listed[position, v] = u
     return listed

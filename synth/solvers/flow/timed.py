@@ -96,8 +96,7 @@ class TimedSearch:
         wanted = np.sqrt(waste * steps / max(self.classes.seconds((max(pattern),)), 1e-4 * layout.seconds))
         if may_grow and wanted >= steps + 1:
             yield stretched(pattern, int(min(wanted - steps, steps / 2 + 1)))
-        two_halves = bool(np.logical_and(*problem.collective.fans(problem.blocks)).any())
-        yield from nearby(pattern, len(self.classes), may_grow=may_grow, two_halves=two_halves)
+        yield from nearby(pattern, len(self.classes), may_grow=may_grow, two_halves=problem.two_halves)
 
     def _evaluate(
         self, problem: Problem, pattern: Pattern, size: float, seeds: Forest, record: float

@@ -19,7 +19,7 @@ def rails(quotient: Quotient) -> Bools:
     if chosen.all():
         return chosen
     islands, island = connected_components(np.append(chosen, False)[quotient.orbit], connection="strong")
-    leaders = np.unique(quotient.leader)
+    leaders = quotient.symmetry.leaders
 
     # Each leader wants a receiver and a sender on every other island.
     orbit = np.stack([quotient.orbit[leaders], quotient.orbit.T[leaders]])

@@ -17,10 +17,11 @@ from synth.files import check_writable
 from synth.schedule.cost import cost
 from synth.schedule.limits import most_chunks
 from synth.schedule.table import Schedule, Sends
+from synth.solvers.bounds.distances import hops
 from synth.solvers.effort import Effort
 from synth.solvers.flow.problem import Problem
-from synth.solvers.milp.grid import Grid, allreduce_steps, hops
-from synth.solvers.quotient import Quotient
+from synth.solvers.milp.grid import Grid, allreduce_steps
+from synth.solvers.quotient import MOST_RANKS_UNFOLDED, Quotient
 
 if TYPE_CHECKING:
     from synth.solvers.milp.model import Model
@@ -29,7 +30,6 @@ SOLVERS = ("highs", "cbc", "gurobi")
 MOST_CHOICES = 60_000
 # The flow search rarely leaves anything to gain but in allreduce, where this program picks the roots.
 _ALLREDUCE_CHOICES_WORTHWHILE, _OTHER_CHOICES_WORTHWHILE = 500, 100
-_MOST_RANKS_UNFOLDED = 8
 _PIECES = (1, 2, 3, 4)
 _TIE = 1 + 1e-6
 
@@ -179,7 +179,7 @@ def _plans(
 def _views(quotient: Quotient) -> Iterator[Quotient]:
     """Symmetry keeps a program small, but makes it send every message's images too."""
     yield quotient
-    if quotient.symmetry.order > 1 and quotient.ranks <= _MOST_RANKS_UNFOLDED:
+    if quotient.symmetry.order > 1 and quotient.ranks <= MOST_RANKS_UNFOLDED:
         yield Quotient.of(quotient.topology, symmetric=False)
 
 

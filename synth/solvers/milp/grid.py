@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.sparse.csgraph import shortest_path
 
 from synth.arrays import Bools, Floats, Ints
 from synth.schedule.table import Op, Schedule, Sends
+from synth.solvers.bounds.distances import hops
 from synth.solvers.flow.forest import Forest
 from synth.solvers.flow.problem import Problem
-from synth.solvers.quotient import Quotient
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,11 +73,6 @@ class Grid:
             return last
         inward, outward = allreduce_steps(self.hops)
         return inward - 1 + (self.steps - inward - outward) // 2
-
-
-def hops(quotient: Quotient) -> Floats:
-    """Shape (ranks, ranks): the fewest sends that take data from one rank to another."""
-    return np.asarray(shortest_path(quotient.orbit < quotient.orbits, unweighted=True))
 
 
 def allreduce_steps(apart: Floats) -> tuple[int, int]:

@@ -19,12 +19,11 @@ from synth.solvers.effort import Effort
 from synth.solvers.flow.problem import Problem
 from synth.solvers.flow.steady import SteadySearch
 from synth.solvers.flow.timed import TimedSearch
-from synth.solvers.quotient import Quotient
+from synth.solvers.quotient import MOST_RANKS_UNFOLDED, Quotient
 from synth.solvers.sketch.fit import fitted
 from synth.solvers.sketch.rules import Sketch
 
 GOOD_ENOUGH = 1.005
-_MOST_RANKS_UNFOLDED = 8
 _MOST_RANKS_FLOW_ALONE = 16
 
 
@@ -71,7 +70,7 @@ class Method:
         quotient, collective = self.task.quotient, self.task.collective
         if collective.custom or collective.on_paths:
             return has_program(quotient, collective)
-        trees = max(24, len(np.unique(quotient.leader))) if collective.root is None else 24
+        trees = max(24, len(quotient.symmetry.leaders)) if collective.root is None else 24
         return quotient.ranks * trees <= MOST_PRICED_SENDS
 
     def candidates(self, goal: Goal, effort: Effort) -> Iterator[Candidate]:
@@ -123,7 +122,7 @@ class Timed(Method):
     def quotient(self) -> Quotient:
         """On few ranks, the second lane looks for what a symmetric schedule cannot do."""
         quotient = self.task.quotient
-        unfold = self.lane and quotient.ranks <= _MOST_RANKS_UNFOLDED
+        unfold = self.lane and quotient.ranks <= MOST_RANKS_UNFOLDED
         return Quotient.of(quotient.topology, symmetric=False) if unfold else quotient
 
     def candidates(self, goal: Goal, effort: Effort) -> Iterator[Candidate]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from synth.errors import InputError
-from synth.topology.automorphisms import automorphisms, orbits
+from synth.topology.automorphisms import symmetry_of
 from synth.topology.graph import Topology
 
 MOST_RANKS = 4096
@@ -18,7 +18,7 @@ def check_size(topology: Topology) -> None:
             f"since the tables of pairs would not fit in memory. {remedy}"
         )
     if ranks**2 > MOST_UNLIKE_PAIRS:
-        kinds = int(orbits(automorphisms(topology, None)[:, :ranks]).max()) + 1
+        kinds = len(symmetry_of(topology).leaders)
         if kinds * ranks > MOST_UNLIKE_PAIRS:
             raise InputError(
                 f"{topology.name} has too little symmetry for its {ranks:,} GPUs: {kinds * ranks:,} pairs "

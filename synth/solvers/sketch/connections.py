@@ -38,7 +38,7 @@ def _grown(
     quotient: Quotient, start: Bools, most: int, two_way: bool, random: np.random.Generator, effort: Effort
 ) -> Bools:
     """Add orbits while any fits: first those that join parts, then those on idle links, then fast ones."""
-    src, dst, leader = quotient.src, quotient.dst, quotient.leader
+    src, dst, leader = quotient.src, quotient.dst, quotient.symmetry.leader
     copies, uses = np.bincount(leader)[leader], sparse.csr_array(quotient.per_byte > 0).astype(float)
     fan_out, fan_in = quotient.pairs // copies[src], quotient.pairs // copies[dst]
     slowness = quotient.per_byte.max(axis=1).toarray().ravel() * random.uniform(1, 1.2, quotient.orbits)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 from scipy import sparse
 
-from synth.arrays import Ints
+from synth.arrays import Ints, places
 from synth.schedule.limits import most_chunks_per_block
 from synth.schedule.table import Schedule, Sends
 from synth.solvers.sketch.check import violations
@@ -37,8 +37,7 @@ def _repeated(schedule: Schedule, symmetry: Symmetry, most: int) -> Schedule:
     block, share = schedule.all_chunks()
     chunk = np.flatnonzero(first[orbit[block]] == block)
     chunk = chunk[np.lexsort((-share[chunk], block[chunk]))]
-    place = np.arange(len(chunk)) - np.searchsorted(block[chunk], block[chunk])
-    chunk = chunk[place < np.maximum(1, most * copies // symmetry.order)[orbit[block[chunk]]]]
+    chunk = chunk[places(block[chunk]) < np.maximum(1, most * copies // symmetry.order)[orbit[block[chunk]]]]
     owner, weight = orbit[block[chunk]], share[chunk]
     return Schedule.build(
         schedule.topology,
@@ -60,6 +59,4 @@ def _sends_of(schedule: Schedule, chunks: Ints) -> Sends:
     picked = sparse.csr_array((np.ones(len(rows), bool), (schedule.sends.chunk, rows)), shape)[stored].tocoo()
     step, src, dst, _, op = schedule.sends.take(picked.col)
     moved, element = schedule.symmetry.elements, element[picked.row]
-    return Sends.of(
-        np.unique(step, return_inverse=True)[1], moved[element, src], moved[element, dst], picked.row, op
-    )
+    return Sends.of(step, moved[element, src], moved[element, dst], picked.row, op).without_idle_steps()

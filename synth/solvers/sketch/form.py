@@ -7,10 +7,10 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field, field_validator
 
-from synth.arrays import Bools, Ints
+from synth.arrays import Bools, Ints, places
 from synth.documents import Form, KeyPath, PlacedError, placed, suggestion
 from synth.errors import InputError
-from synth.solvers.sketch.rules import Sketch, positions, rotation
+from synth.solvers.sketch.rules import Sketch, rotation
 from synth.topology.flat import Name
 from synth.topology.graph import Topology
 from synth.topology.islands import islands
@@ -74,7 +74,7 @@ class SketchForm(Form):
             relays = _ranks(topology, ("relays",), self.relays)
             may_cross = _block(topology, relays, relays)
         if self.rails:
-            rail = positions(machine)
+            rail = places(machine)
             may_cross &= rail[:, None] == rail
         return np.asarray(may_cross | (machine[:, None] == machine))
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from synth.arrays import Bools, Ints
-from synth.topology.automorphisms import automorphisms
+from synth.topology.automorphisms import symmetry_of
 from synth.topology.graph import Topology
 from synth.topology.routes import routable
 from synth.topology.symmetry import Symmetry
@@ -22,14 +22,14 @@ def fixing(symmetry: Symmetry, rank: int | None) -> Symmetry:
 
 def preserving(topology: Topology, pairs: Bools, root: int | None) -> Symmetry:
     """Automorphisms of the topology that map these pairs to themselves."""
-    ranks, lost = topology.ranks, routable(topology) & ~pairs
-    whole = Symmetry.of(ranks, automorphisms(topology, root)[:, :ranks])
+    lost = routable(topology) & ~pairs
+    whole = symmetry_of(topology, root)
     kept = _subgroup(whole, lambda element: np.array_equal(_moved(pairs, element), pairs))
     marks = min(pairs, lost, key=np.count_nonzero)
     if kept.order == whole.order or topology.routing or marks.sum() > _MOST_MARKED_PAIRS:
         return kept
     # The topology's group is one of many, and another may suit these pairs.
-    other = Symmetry.of(ranks, automorphisms(_marked(topology, marks), root)[:, :ranks])
+    other = symmetry_of(_marked(topology, marks), root)
     return max(kept, other, key=lambda symmetry: symmetry.order)
 
 

@@ -28,8 +28,3 @@ def rotation(ranks: int, shift: int, within: int) -> Ints:
         )
     rank = np.arange(ranks)
     return rank - rank % within + (rank + shift % within) % within
-
-
-def positions(machine: Ints) -> Ints:
-    """Per rank, how many lower ranks its machine has."""
-    return np.asarray(np.tril(machine[:, None] == machine, -1).sum(axis=1))

@@ -8,11 +8,11 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter
 
-from synth.arrays import Bools, Ints
+from synth.arrays import Bools, Ints, places
 from synth.documents import Form, KeyPath, PlacedError, describe, placed, suggestion
 from synth.errors import InputError
 from synth.solvers.sketch.form import Count
-from synth.solvers.sketch.rules import Sketch, positions, rotation
+from synth.solvers.sketch.rules import Sketch, rotation
 from synth.topology.graph import Topology
 from synth.topology.islands import islands
 from synth.topology.symmetry import Symmetry
@@ -101,7 +101,7 @@ class TacclForm(_Section):
 
     def on(self, topology: Topology, name: str) -> Sketch:
         ranks, machine = topology.ranks, self._machines(topology)
-        gpus, local = ranks // self.nnodes, positions(machine)
+        gpus, local = ranks // self.nnodes, places(machine)
         for index, group in enumerate(self.intranode_sketch.switches):
             _check_local(("intranode_sketch", "switches", index), group, gpus)
         wired = (self.internode_sketch or _Internode()).wiring(gpus)

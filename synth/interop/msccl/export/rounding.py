@@ -102,13 +102,12 @@ def _apportioned(quota: Floats, block: Ints, tie: Ints, claim: _Claim) -> Ints:
 def _with_shares(schedule: Schedule, share: Floats) -> Schedule:
     """Chunks travel independently, so those left without a share simply go."""
     kept = share > 0
-    sends = schedule.sends.take(kept[schedule.sends.chunk])
     return Schedule.build(
         schedule.topology,
         schedule.collective,
         schedule.block[kept],
         share[kept],
-        sends._replace(chunk=(np.cumsum(kept) - 1)[sends.chunk]),
+        schedule.sends.of_chunks(kept),
         method=schedule.method,
         slices=schedule.slices,
     )
