@@ -66,6 +66,11 @@ def placed(path: KeyPath) -> Iterator[None]:
         raise PlacedError(path, str(error)) from None
 
 
+def as_list(value: Any) -> list[Any]:
+    """For a key that takes one value or several."""
+    return value if isinstance(value, list) else [value]
+
+
 def variant(name: object) -> str:
     """The tag of one member of a union of forms. Messages leave it out of a place, since it is no key."""
     return f"{_VARIANT}{name}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -15,6 +16,10 @@ from synth.errors import InputError
 from synth.units import format_size
 
 PathLike: TypeAlias = str | os.PathLike[str]
+
+COLOUR = re.compile(r"\x1b\[[0-9;]{0,40}[mK]")
+# On its way into a report, the escape byte is often lost, replaced or spelt out.
+MANGLED_COLOUR = re.compile(r"(?:[\x1b\ufffd\u241b]|\^\[|\\(?:e|033|x1b|u001b))?\[[0-9;]{0,40}[mK]")
 
 # UTF-32 comes first, since its little-endian mark starts with that of UTF-16.
 _MARKS = (

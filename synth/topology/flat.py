@@ -8,8 +8,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
 
-from synth.documents import Form, KeyPath, PlacedError, describe, suggestion
+from synth.documents import Form, KeyPath, PlacedError, as_list, describe, suggestion
 from synth.errors import InputError
+from synth.topology.defaults import NIC_LATENCY, NIC_OVERHEAD
 from synth.topology.graph import Link, Topology
 from synth.topology.groups import groups_of
 from synth.units import exact_bandwidth, exact_time, parse_bandwidth, parse_time
@@ -74,9 +75,7 @@ class FlatLink(Entry):
 class Uplink(Entry):
     """A machine's NIC, unused until the machine is repeated: the devices that share it, and its cable."""
 
-    devices: Annotated[list[Name], BeforeValidator(lambda one: one if isinstance(one, list) else [one])] = (
-        Field(alias="from", min_length=1)
-    )
+    devices: Annotated[list[Name], BeforeValidator(as_list)] = Field(alias="from", min_length=1)
     bandwidth: Bandwidth
     latency: Time = 0.0
     overhead: Time = 0.0
@@ -169,7 +168,7 @@ def flat_form(topology: Topology, uplinks: Sequence[Uplink] = ()) -> dict[str, A
         "switches": list(topology.switches),
         **({"machines": machines} if machines else {}),
         "step_overhead": exact_time(topology.step_overhead),
-        "links": [_flat_link(link) for link in topology.links()],
+        "links": [flat_link(link) for link in topology.links()],
         **({"uplinks": nics} if nics else {}),
     }
 
@@ -185,8 +184,13 @@ def flat_text(form: dict[str, Any]) -> str:
     return "{\n" + ",\n".join(f'  "{key}": {written(key, value)}' for key, value in form.items()) + "\n}\n"
 
 
-def _flat_link(link: Link) -> dict[str, Any]:
+def flat_link(link: Link) -> dict[str, Any]:
     return {"from": link.tail, "to": link.head} | _figures(link) | ({"one_way": True} if link.one_way else {})
+
+
+def usual_uplink(devices: list[str], bandwidth: float) -> dict[str, Any]:
+    """A NIC of which only the speed is known."""
+    return {"from": devices} | _figures(Link("", "", bandwidth, NIC_LATENCY, NIC_OVERHEAD))
 
 
 def _flat_uplink(uplink: Uplink, present: set[str]) -> dict[str, Any]:

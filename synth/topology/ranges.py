@@ -11,7 +11,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from synth.documents import Also, KeyPath, PlacedError
+from synth.documents import Also, KeyPath, PlacedError, as_list, placed
 from synth.errors import InputError
 from synth.topology.flat import (
     MOST_LINKS,
@@ -52,16 +52,12 @@ def expand_names(pattern: str) -> list[str]:
     return [f"{pattern[: found.start()]}{stem}{n:0{width}}{rest}" for n in numbers for rest in rests]
 
 
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list) else [value]
-
-
 def _range_as_list(value: Any) -> Any:
     """A lone name stays an error: `gpus: 8` does not mean one GPU called 8."""
     return [value] if isinstance(value, str) and _RANGE.search(value[:200]) else value
 
 
-OneOrMore = Annotated[list[Name], Field(min_length=1), BeforeValidator(_listed), Also("string")]
+OneOrMore = Annotated[list[Name], Field(min_length=1), BeforeValidator(as_list), Also("string")]
 _Names = Annotated[list[Name], BeforeValidator(_range_as_list), Also("string")]
 
 
@@ -176,10 +172,8 @@ class _Expansion:
             if total > MOST_LINKS:
                 raise PlacedError(path, f"{total} links up to here are more than the limit of {MOST_LINKS}")
             rest = {key: getattr(link, key) for key in ("bandwidth", "latency", "overhead", "one_way")}
-            try:
+            with placed(path):
                 pairs = list(link.pairs(tails, heads))
-            except InputError as error:
-                raise PlacedError(path, str(error)) from None
             parts.append([FlatLink.model_construct(tail=tail, head=head, **rest) for tail, head in pairs])
         return self._joined(("links",), parts)
 
@@ -201,12 +195,10 @@ class _Expansion:
 
     def _names(self, path: KeyPath, patterns: Sequence[str]) -> list[str]:
         self.budget -= sum(map(count_names, patterns))
-        try:
+        with placed(path):
             if self.budget < 0:
                 raise InputError(f"the ranges stand for more names than the limit of {4 * MOST_LINKS}")
             return [checked_name(name) for pattern in patterns for name in expand_names(pattern)]
-        except InputError as error:
-            raise PlacedError(path, str(error)) from None
 
     def _joined(self, path: KeyPath, parts: list[list[Any]]) -> list[Any]:
         self.origins[path] = [index for index, part in enumerate(parts) for _ in part]

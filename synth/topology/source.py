@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import warnings
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,8 +11,9 @@ from synth.documents import Document, KeyPath, PlacedError, placed, suggestion
 from synth.errors import GuessWarning, InputError
 from synth.files import PathLike, read_text
 from synth.topology.catalog import catalog
+from synth.topology.defaults import STEP_OVERHEAD
 from synth.topology.flat import VERSION, FlatTopology, flat_form, name_from
-from synth.topology.importers import read_machine
+from synth.topology.importers import is_own_form, read_machine
 from synth.topology.importers.assumptions import Assumptions
 from synth.topology.importers.fabric import Fabric, read_fabric
 from synth.topology.machine import Machine
@@ -25,9 +25,6 @@ from synth.topology.template.form import GroupForm, Template, is_template
 MOST_FILE_BYTES = 32 << 20
 MOST_INCLUDES = 8
 _STANDARD_INPUT = "/dev/stdin"
-_STEP_OVERHEAD = 1e-6
-# Checked before the importers' signatures, since a comment may quote the output of a tool.
-_OWN_FORMAT = re.compile(r'\A\s*\{\s*"|^(gpus|links|machines?|fabric) *:', re.MULTILINE)
 _FORMATS = (
     "JSON or YAML with the keys gpus and links or with machine and nodes, the output of nvidia-smi topo -m, "
     "NCCL's XML, Slurm's topology.conf, or the output of ibnetdiscover"
@@ -81,7 +78,7 @@ class _Reader:
     def read(self, name: str, machine: FlatTopology | None = None, hosts: str | None = None) -> Source:
         label, path = self._find(name)
         text = read_text(path, MOST_FILE_BYTES)
-        if not _OWN_FORMAT.search(text):
+        if not is_own_form(text):
             if (flat := read_machine(label, text, self.assume)) is not None:
                 self.imported.append(label)
                 return Source.of(Document(label, "", None), flat)
@@ -163,7 +160,7 @@ class _Reader:
                 raise PlacedError((*place, "assume"), "no machine here is imported; use changes instead")
         step_overhead = template.step_overhead
         if step_overhead is None:
-            step_overhead = max(group.machine.step_overhead for group in groups) or _STEP_OVERHEAD
+            step_overhead = max(group.machine.step_overhead for group in groups) or STEP_OVERHEAD
         if not template.is_one_machine:
             return Cluster(name, tuple(groups), step_overhead, template.fabric, template.changes)
         topology = changed(replace(flat.topology(), name=name, step_overhead=step_overhead), template.changes)

@@ -10,16 +10,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from synth.errors import InputError
+from synth.files import COLOUR
 from synth.interop.msccl.findings import Finding, Severity, quoted
 from synth.interop.msccl.targets import DEFAULT_TARGET
+from synth.topology.importers.xml_tree import ATTRIBUTE, tag_fault
 
 MOST_TAGS = 2_000_000
-_ATTRIBUTE = re.compile(r"""([\w:.-]++)\s*+=\s*+("[^"<]*+"|'[^'<]*+')""")
-_TAG = re.compile(rf"<(/?)([\w:.-]++)((?:\s*+{_ATTRIBUTE.pattern})*+)\s*+(?P<empty>/?)>")
+_TAG = re.compile(rf"<(/?)([\w:.-]++)((?:\s*+{ATTRIBUTE.pattern})*+)\s*+(?P<empty>/?)>")
 _PLAIN_TAG = re.compile(r'<(/?)([\w:.-]++)((?: [\w:.-]++="[^"<\n]*+")*+) ?(?P<empty>/?)>')
 _PLAIN_ATTRIBUTE = re.compile(r' ([^=]++)="([^"]*+)"')
 _INTEGER = re.compile(r"([+-]?)(?:0[xX]([0-9a-fA-F]+)|(0[0-7]*)|([1-9][0-9]*))")
-_COLOUR = re.compile(r"\x1b\[[0-9;]{0,40}[mK]")
 _MOST_DIGITS = 20
 
 
@@ -36,12 +36,12 @@ class Scanner:
     """The tags of one text. `findings` grows as they are read."""
 
     def __init__(self, source: str, text: str) -> None:
-        self.source, self.text = source, _COLOUR.sub("", text)
+        self.source, self.text = source, COLOUR.sub("", text)
         self.findings: list[Finding] = []
         self.place: tuple[int, ...] = ()  # the GPU, thread block and step being read, as far as known
         self._noted: set[str] = set()
         self._plain_numbers: dict[str, int] = {}
-        if colour := _COLOUR.search(text):
+        if colour := COLOUR.search(text):
             line = 1 + text.count("\n", 0, colour.start())
             self.note(line, "the runtimes take no terminal colour codes; use the file itself")
 
@@ -70,12 +70,12 @@ class Scanner:
             if match := _PLAIN_TAG.match(text, start):
                 pairs = _PLAIN_ATTRIBUTE.findall(match[3])
             elif match := _TAG.match(text, start):
-                pairs = [(name, value[1:-1]) for name, value in _ATTRIBUTE.findall(match[3])]
+                pairs = [(name, value[1:-1]) for name, value in ATTRIBUTE.findall(match[3])]
                 self.note(
                     line, "the runtimes need each tag on one line, with single spaces and double quotes"
                 )
             else:
-                raise self.error(line, self._fault(start))
+                raise self.error(line, tag_fault(text, start))
             position = match.end()
             if (
                 len(pairs) > DEFAULT_TARGET.max_attributes
@@ -138,10 +138,3 @@ class Scanner:
             self.note(line, f"the runtimes keep only {most} attributes of an element; remove the unused ones")
         if any(len(value) > longest for _, value in pairs):
             self.note(line, f"a value of more than {longest} characters overruns the runtimes' parser")
-
-    def _fault(self, start: int) -> str:
-        if self.text.startswith("<!", start):
-            return "an MSCCL file has no DOCTYPE, entities or CDATA; remove this"
-        if self.text.find(">", start) < 0:
-            return "the file is truncated inside this tag; copy it again whole"
-        return 'malformed tag; write it as <name key="value">, with plain quotes around each value'

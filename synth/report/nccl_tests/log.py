@@ -12,6 +12,7 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from synth.errors import InputError
+from synth.files import MANGLED_COLOUR
 
 ITEM_SIZES = {"int8": 1, "uint8": 1, "char": 1, "f8e4m3": 1, "f8e5m2": 1, "half": 2, "bfloat16": 2, "int": 4}
 ITEM_SIZES |= {"int32": 4, "uint32": 4, "float": 4, "int64": 8, "uint64": 8, "double": 8}
@@ -19,8 +20,6 @@ _TYPES = "|".join(sorted(ITEM_SIZES, key=len, reverse=True))
 _OPERATORS = "sum|prod|max|min|avg|mulsum|none"
 _LONGEST_LINE = 4000
 
-# The escape byte of a colour code is often lost, replaced or spelt out.
-_COLOUR = re.compile(r"(?:[\x1b\ufffd\u241b]|\^\[|\\(?:e|033|x1b|u001b))?\[[0-9;]{0,20}[mK]")
 _BLANKS = re.compile(r"[\t\u00a0\u200b]")
 _MESSAGE = re.compile(r":\d+:\d+ \[-?\d+\] (?:\S+ )?[NR]CCL (?:INFO|WARN|TRACE|CALL)\b")
 _BANNER = re.compile(r"[NR]CCL version ([\w.+-]+)")
@@ -128,7 +127,7 @@ def _half(fields: list[str]) -> Half | None:
 
 def _without_messages(text: str) -> Iterator[tuple[int, str]]:
     """A row is printed in three parts, so a message can follow a figure directly: `-1node0:7:7 [0] ...`."""
-    plain = _BLANKS.sub(" ", _COLOUR.sub("", text))
+    plain = _BLANKS.sub(" ", MANGLED_COLOUR.sub("", text))
     lines = [_DATE.sub("", line[:_LONGEST_LINE]) for line in plain.split("\n")]
     heads = {at: line[: found.start()] for at, line in enumerate(lines) if (found := _MESSAGE.search(line))}
     hosts = {re.split(r"[\s:>\]]", head)[-1] for head in heads.values() if "  " not in head.strip()}

@@ -14,8 +14,9 @@ from synth.runtime.startup.matching import MatchError, locate
 from synth.runtime.startup.placement import positions, unmatched
 from synth.runtime.startup.seats import Seat, by_host
 from synth.topology.connectivity import cut_off
+from synth.topology.defaults import STEP_OVERHEAD
 from synth.topology.derive import keeping
-from synth.topology.flat import FlatTopology, flat_form
+from synth.topology.flat import FlatTopology, flat_form, usual_uplink
 from synth.topology.graph import Link, Topology
 from synth.topology.groups import groups_of
 from synth.topology.importers.assumptions import Assumptions
@@ -27,7 +28,7 @@ from synth.topology.template.cluster import Cluster, Group
 
 # Guesses, in bytes per second and seconds, for where nothing says more.
 _HOST_LINK, _HOST_STEP = (5e9, 1e-6), 50e-6
-_GPU_LINK, _GPU_STEP = (25e9, 1e-6), 1e-6
+_GPU_LINK, _GPU_STEP = (25e9, 1e-6), STEP_OVERHEAD
 
 _DETECTING = threading.Lock()  # two threads that catch warnings at once can leave them caught for good
 
@@ -114,7 +115,7 @@ def _on_one_fabric(flats: list[FlatTopology], guesses: list[str]) -> Topology:
     for flat in flats:
         if not flat.uplinks:
             guesses.append("took a machine without an RDMA NIC to have one of 100 Gb/s")
-            nic = {"from": flat.gpus, "bandwidth": "100 Gb/s", "latency": "1.3 us", "overhead": "0.2 us"}
+            nic = usual_uplink(flat.gpus, 100e9 / 8)
             flat = FlatTopology.model_validate(flat_form(flat.topology()) | {"uplinks": [nic]})
         groups.append(Group(Machine.of(flat), 1))
     return Cluster("detected", tuple(groups), _GPU_STEP).topology()

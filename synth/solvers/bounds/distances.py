@@ -20,6 +20,5 @@ def distances(quotient: Quotient, length: Floats, sources: Ints) -> Floats:
 
 def hops(quotient: Quotient, sources: Ints | None = None) -> Floats:
     """Shape (sources, ranks): the fewest sends that take data from one rank to another."""
-    return distances(
-        quotient, np.ones(quotient.orbits), np.arange(quotient.ranks) if sources is None else sources
-    )
+    sources = np.arange(quotient.ranks) if sources is None else sources
+    return distances(quotient, np.ones(quotient.orbits), sources)

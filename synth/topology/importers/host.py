@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from synth.topology.defaults import PCIE_HOP_LATENCY
 from synth.topology.graph import Link
 
 MOST_DEVICES = 256  # GPUs, and NIC ports, in one machine
-_HOP_LATENCY = 0.5e-6
 _INTERCONNECT = "interconnect"
 
 
@@ -42,13 +42,13 @@ def tree_links(gpus: Sequence[Device], cards: Sequence[Device], socket_bandwidth
         for above in device.ancestors():
             if above in names:
                 # An uplink's latency covers the NIC's slot.
-                links.append(Link(name, names[above], bandwidth, 0 if device in cards else _HOP_LATENCY))
+                links.append(Link(name, names[above], bandwidth, 0 if device in cards else PCIE_HOP_LATENCY))
                 break
             bandwidth = min(bandwidth, above.bandwidth)
     cpus = [cpu.name for cpu in cpus_above(list(leaves))]
     if len(cpus) > 2:  # a link for each pair would multiply what a CPU can send
-        return links + [Link(cpu, _INTERCONNECT, socket_bandwidth, _HOP_LATENCY / 2) for cpu in cpus]
-    return links + [Link(cpus[0], cpu, socket_bandwidth, _HOP_LATENCY) for cpu in cpus[1:]]
+        return links + [Link(cpu, _INTERCONNECT, socket_bandwidth, PCIE_HOP_LATENCY / 2) for cpu in cpus]
+    return links + [Link(cpus[0], cpu, socket_bandwidth, PCIE_HOP_LATENCY) for cpu in cpus[1:]]
 
 
 def cpus_above(devices: Sequence[Device]) -> list[Device]:

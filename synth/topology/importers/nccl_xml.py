@@ -9,7 +9,7 @@ from synth.topology.flat import FlatTopology
 from synth.topology.importers import nvlink
 from synth.topology.importers.assumptions import Assumptions, Layout, guess, listed
 from synth.topology.importers.host import cpus_above
-from synth.topology.importers.machine import Machine
+from synth.topology.importers.inventory import Inventory
 from synth.topology.importers.models import BY_AMD_TARGET, BY_COMPUTE_CAPABILITY, MODELS, MODULES, GpuModel
 from synth.topology.importers.nccl_pci import Node, find_gpus, find_ports, read_nodes, set_link_rates
 from synth.topology.importers.pcie import PcieLink
@@ -42,7 +42,7 @@ def read_nccl_xml(source: str, text: str, assume: Assumptions) -> FlatTopology:
         _attach_coherently(gpu, rate or (model.link_bandwidth if model else 0))
     description = "A machine imported from NCCL's topology XML"
     devices, socket = [gpu.device for gpu in gpus], _socket_bandwidth(cpu, usual)
-    return Machine(source, description, devices, wiring.links(rate), ports, socket).flat(assume)
+    return Inventory(source, description, devices, wiring.links(rate), ports, socket).flat(assume)
 
 
 def _system(source: str, roots: list[Element]) -> Element:

@@ -9,6 +9,7 @@ from itertools import combinations
 from typing import TypeAlias
 
 from synth.errors import InputError
+from synth.topology.defaults import NVLINK_LATENCY
 from synth.topology.graph import Link
 from synth.topology.importers.assumptions import Assumptions, Layout, guess
 from synth.topology.importers.models import MODELS, GpuModel
@@ -17,7 +18,6 @@ PairCounts: TypeAlias = Mapping[tuple[str, str], int]
 
 MOST_LINKS_PER_GPU = max(model.links for model in MODELS.values())
 _WIDEST_MESH_BUNDLE = 6  # no board joins three or more GPUs with more links per pair
-_LATENCY = 0.7e-6
 
 
 @dataclass
@@ -32,10 +32,10 @@ class Wiring:
         return max(sum(map(Counter, self.switches), _totals(self.direct)).values(), default=0)
 
     def links(self, rate: float) -> list[Link]:
-        links = [Link(a, b, count * rate, _LATENCY) for (a, b), count in self.direct.items()]
+        links = [Link(a, b, count * rate, NVLINK_LATENCY) for (a, b), count in self.direct.items()]
         for index, ports in enumerate(self.switches):
             switch = f"nvswitch{index}" if len(self.switches) > 1 else "nvswitch"
-            links += [Link(gpu, switch, count * rate, _LATENCY / 2) for gpu, count in ports.items()]
+            links += [Link(gpu, switch, count * rate, NVLINK_LATENCY / 2) for gpu, count in ports.items()]
         return links
 
 

@@ -10,7 +10,7 @@ from synth.topology.flat import FlatTopology
 from synth.topology.importers import nvlink
 from synth.topology.importers.assumptions import Assumptions, guess
 from synth.topology.importers.host import Device
-from synth.topology.importers.machine import Machine
+from synth.topology.importers.inventory import Inventory
 from synth.topology.importers.models import GpuModel
 from synth.topology.importers.nics import Port
 from synth.topology.importers.pcie import PcieLink
@@ -54,7 +54,7 @@ def read_smi(
     ]
     description = "A machine imported from nvidia-smi topo -m"
     gpus = [devices[gpu] for gpu in matrix.gpus]
-    return Machine(source, description, gpus, nvlinks, ports, slot.usual_socket_bandwidth).flat(assume)
+    return Inventory(source, description, gpus, nvlinks, ports, slot.usual_socket_bandwidth).flat(assume)
 
 
 def _wiring(

@@ -9,6 +9,7 @@ from itertools import combinations, takewhile
 from typing import NamedTuple
 
 from synth.errors import InputError
+from synth.files import MANGLED_COLOUR
 from synth.topology.importers.host import MOST_DEVICES
 
 _CODES = r"X|NV[1-9][0-9]?|PIX|PXB|PHB|NODE|SYS|SOC"
@@ -16,8 +17,6 @@ _CODE = re.compile(_CODES, re.IGNORECASE)
 _WRAPPED = re.compile(rf"{_CODES}|N/A|[0-9-]+")  # all that a narrow terminal moves to the next line
 _GPU = re.compile(r"GPU[0-9]{1,4}", re.IGNORECASE)
 _SIGN = re.compile(rf"GPU ?[0-9]+\W{{1,40}}(?:{_CODES}|GPU ?1|CPU Affinity)\b", re.IGNORECASE)
-# The escape byte is often lost, replaced or spelt out.
-_COLOUR = re.compile(r"(?:[\x1b\ufffd\u241b]|\^\[|\\(?:e|033|x1b|u001b))?\[[0-9;]{0,20}m")
 _SEPARATORS = re.compile(r"[\s|,;\"'`*\u200b]+|&nbsp|\\t")
 _NIC_LEGEND = re.compile(r"\b(NIC[0-9]+): *([\w.-]{1,60})")
 _PEER_ACCESS = {"OK", "CNS", "GNS", "TNS", "NS"}
@@ -42,11 +41,11 @@ class _Row(NamedTuple):
 
 
 def shows_matrix(text: str) -> bool:
-    return bool(_SIGN.search(_COLOUR.sub("", text).replace("\\t", " ").replace("&nbsp", " ")))
+    return bool(_SIGN.search(MANGLED_COLOUR.sub("", text).replace("\\t", " ").replace("&nbsp", " ")))
 
 
 def parse_matrix(source: str, text: str) -> Matrix:
-    text = _COLOUR.sub("", text)
+    text = MANGLED_COLOUR.sub("", text)
     blocks = [block for block in _blocks(text) if not _is_peer_access(block[1])]
     if not blocks:
         raise InputError(f"{source}: it has no rows of link types such as NV2, PIX or SYS; {_PASTE_AGAIN}")

@@ -13,9 +13,9 @@ from synth.documents import MOST_NESTING
 from synth.errors import InputError
 
 MOST_ELEMENTS = 50_000
-_ATTRIBUTE = re.compile(r"""([\w:.-]++)\s*+=\s*+("[^"<]*+"|'[^'<]*+')""")
+ATTRIBUTE = re.compile(r"""([\w:.-]++)\s*+=\s*+("[^"<]*+"|'[^'<]*+')""")
 _TAG = re.compile(
-    rf"<(?P<end>/?)(?P<tag>[\w:.-]++)(?P<attributes>(?:\s*+{_ATTRIBUTE.pattern})*+)\s*+(?P<empty>/?)>"
+    rf"<(?P<end>/?)(?P<tag>[\w:.-]++)(?P<attributes>(?:\s*+{ATTRIBUTE.pattern})*+)\s*+(?P<empty>/?)>"
 )
 _SKIPPED = {"<!--": "-->", "<?": "?>"}
 _INTEGER = re.compile(r"-?(?:0[xX][0-9a-fA-F]{1,16}|[0-9]{1,18})")
@@ -59,7 +59,7 @@ def parse_xml(source: str, text: str) -> list[Element]:
                 raise InputError(f"{place}: this is never closed by {closer}; the file may be truncated")
             continue
         if not (match := _TAG.match(text, start)):
-            raise InputError(f"{place}: {_fault(text, start)}")
+            raise InputError(f"{place}: {tag_fault(text, start)}")
         position = match.end()
         if match["end"]:
             if match["tag"] != opened[-1].tag:
@@ -68,7 +68,7 @@ def parse_xml(source: str, text: str) -> list[Element]:
             opened.pop()
             continue
         # Of an attribute given twice, the first counts.
-        attributes = {name: value[1:-1] for name, value in reversed(_ATTRIBUTE.findall(match["attributes"]))}
+        attributes = {name: value[1:-1] for name, value in reversed(ATTRIBUTE.findall(match["attributes"]))}
         opened[-1].children.append(element := Element(place, match["tag"], attributes))
         if not match["empty"]:
             opened.append(element)
@@ -81,9 +81,10 @@ def parse_xml(source: str, text: str) -> list[Element]:
     return opened[0].children
 
 
-def _fault(text: str, start: int) -> str:
+def tag_fault(text: str, start: int) -> str:
+    """Why the `<` at `start` begins no tag."""
     if text.startswith("<!", start):
-        return "a topology has no DOCTYPE, entities or CDATA; remove this"
+        return "this format has no DOCTYPE, entities or CDATA; remove this"
     if text.find(">", start) < 0:
         return "the file is truncated inside this tag; copy it again whole"
     return 'malformed tag; write it as <name key="value">, with plain quotes around each value'

@@ -10,8 +10,9 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
-from synth.documents import Also, PlacedError, describe, suggestion, variant
+from synth.documents import Also, PlacedError, as_list, describe, suggestion, variant
 from synth.errors import InputError
+from synth.topology.defaults import NVLINK_LATENCY, TRUNK_LATENCY
 from synth.topology.flat import Bandwidth, Entry, Time
 from synth.topology.graph import Link
 from synth.topology.machine import Machine, Port
@@ -41,7 +42,7 @@ _Taper = Annotated[float, BeforeValidator(_taper), Also("string")]
 _Sizes = Annotated[
     list[Count],
     Field(min_length=1),
-    BeforeValidator(lambda sizes: sizes if isinstance(sizes, list) else [sizes]),
+    BeforeValidator(as_list),
     Also("integer"),
 ]
 
@@ -76,7 +77,7 @@ class OneSwitch(Entry):
 class _Leaves(Entry):
     taper: _Taper | None = Field(None, description="A full leaf's bandwidth down over its bandwidth up.")
     uplink: Bandwidth | None = Field(None, description="From each leaf to the spine, in place of a taper.")
-    latency: Time = Field(3e-7, description="Of the link from a leaf to the spine.")
+    latency: Time = Field(TRUNK_LATENCY, description="Of the link from a leaf to the spine.")
 
     def _links(self, leaves: dict[str, list[Port]], spine: bool) -> list[Link]:
         """Leaves are built alike, so one that is partly filled has the uplink of the fullest."""
@@ -209,7 +210,7 @@ class NvlinkDomains(Entry):
 
     kind: Literal["nvlink"]
     bandwidth: Bandwidth | None = Field(None, description="Per GPU. By default that to its own NVSwitches.")
-    latency: Time = Field(3.5e-7, description="From a GPU to the switch.")
+    latency: Time = Field(NVLINK_LATENCY / 2, description="From a GPU to the switch.")
     per_domain: _Sizes | None = Field(None, description="Machines in a domain. By default all.")
     network: Annotated[_NicFabric, _BY_KIND, _kinds(*_NIC_KINDS), Also("string")] | None = Field(
         None, description="What the NICs are on. By default one switch, if there are several domains."

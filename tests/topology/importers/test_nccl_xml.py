@@ -64,7 +64,7 @@ def test_dialects_give_the_same_machine(text):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (BOMB + PAIR, "line 1: a topology has no DOCTYPE"),
+        (BOMB + PAIR, "line 1: this format has no DOCTYPE"),
         ("<system>" + "<pci>" * 5000, "nested more than 32"),
         ("<system>" + "<a/>" * 100_001, "more than 50000 elements"),
         (PAIR.removesuffix("</system>\n"), "never closed; the file is truncated"),

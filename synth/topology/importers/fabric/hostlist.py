@@ -29,6 +29,11 @@ def expand(hostlist: str) -> list[str]:
     return names
 
 
+def without_domain(host: str) -> str:
+    """As Slurm names it."""
+    return re.sub(r"\.[A-Za-z].*", "", host)
+
+
 def natural_order(name: str) -> list[str]:
     """A sort key that puts `node9` before `node10`."""
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"([0-9]+)", name)]

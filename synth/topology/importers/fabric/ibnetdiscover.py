@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from synth.errors import InputError
+from synth.topology.importers.fabric.hostlist import without_domain
 from synth.topology.importers.fabric.network import Cable, Fabric, Port, pasted_lines
 
 SIGNATURE = re.compile(
@@ -151,8 +152,7 @@ def _host_and_adapter(adapter: _Device) -> tuple[str, str] | None:
     is_maker = re.fullmatch(r"MT\d{4,5}|(?i:connectx|bluefield).*|", host)
     if is_maker or (rest and not re.search(r"\d|HCA", rest[0])):
         return None
-    short = re.sub(r"\.[A-Za-z].*", "", host)  # Slurm leaves the domain out
-    return _plain(short), rest[0] if rest else f"{adapter.guid:x}"
+    return _plain(without_domain(host)), rest[0] if rest else f"{adapter.guid:x}"
 
 
 def _switch_names(devices: list[_Device]) -> dict[int, str]:

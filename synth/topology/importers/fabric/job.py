@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 
 import networkx as nx
@@ -10,7 +9,7 @@ import networkx as nx
 from synth.documents import suggestion
 from synth.errors import InputError
 from synth.topology.importers.assumptions import listed
-from synth.topology.importers.fabric.hostlist import expand, natural_order
+from synth.topology.importers.fabric.hostlist import expand, natural_order, without_domain
 from synth.topology.importers.fabric.network import Fabric
 
 _NEVER_NAMED = {"localhost", "ubuntu"}
@@ -37,7 +36,7 @@ def job_hosts(fabric: Fabric, hostlist: str | None) -> list[str]:
 
 
 def _known(fabric: Fabric, name: str) -> str:
-    for host in name, re.sub(r"\.[A-Za-z].*", "", name):
+    for host in name, without_domain(name):
         if host in fabric.hosts:
             return host
         if host in fabric.shared_names:

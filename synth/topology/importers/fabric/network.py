@@ -11,8 +11,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from synth.errors import GuessWarning, InputError
+from synth.files import COLOUR
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _AROUND_A_PASTE = re.compile(r"```|(\[[^\]@]*@[^\]]*\]|(\(\S+\) )?[\w.-]+@\S+ ?)[$#%>]( |$)|[$%>]( |$)")
 
 # By NICs per host: catalog entries, each with the fastest NIC that it stands for.
@@ -80,7 +80,7 @@ class Fabric:
 
 def pasted_lines(text: str) -> Iterator[tuple[int, str]]:
     """Numbered lines, without the blanks, comments, prompts and colours of a terminal."""
-    for number, raw in enumerate(_COLOUR.sub("", text).split("\n"), 1):
+    for number, raw in enumerate(COLOUR.sub("", text).split("\n"), 1):
         line = " ".join(raw.split())
         if line and not line.startswith("#") and not _AROUND_A_PASTE.match(line):
             yield number, line

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from synth.errors import InputError
+from synth.topology.defaults import STEP_OVERHEAD
 from synth.topology.flat import FlatTopology
 from synth.topology.graph import Link, Topology
 from synth.topology.importers.assumptions import Assumptions, guess, listed
@@ -15,8 +16,6 @@ from synth.topology.importers.fabric.nics import seat_nics, with_only
 from synth.topology.importers.fabric.trunks import trunks, usable
 from synth.topology.machine import Machine, assemble
 from synth.units import format_bandwidth
-
-_STEP_OVERHEAD = 1e-6
 
 
 def on_fabric(fabric: Fabric, machine: FlatTopology, hosts: str | None, assume: Assumptions) -> Topology:
@@ -43,7 +42,7 @@ def on_fabric(fabric: Fabric, machine: FlatTopology, hosts: str | None, assume: 
     inside = {device for instance in instances for device in instance.devices}
     switches = dict.fromkeys(end for link in links for end in link[:2] if end not in inside)
     name = "".join(filter(str.isprintable, f"{model.name} x{len(job)} on {Path(fabric.source).stem}"))
-    return assemble(name[:200], instances, switches, links, _STEP_OVERHEAD)
+    return assemble(name[:200], instances, switches, links, STEP_OVERHEAD)
 
 
 def _model(fabric: Fabric, machine: FlatTopology, job: list[str], assume: Assumptions) -> Machine:

@@ -8,10 +8,9 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import shortest_path
 
+from synth.topology.defaults import TRUNK_LATENCY
 from synth.topology.graph import Link
 from synth.topology.importers.fabric.network import Fabric
-
-_SWITCH_LATENCY = 0.3e-6
 
 
 def trunks(fabric: Fabric, host_bandwidth: float, taper: float) -> list[Link]:
@@ -27,7 +26,7 @@ def trunks(fabric: Fabric, host_bandwidth: float, taper: float) -> list[Link]:
             bandwidth = from_below[tail] / parents[tail]
             from_below[head] += bandwidth
         merged[min(tail, head), max(tail, head)] += bandwidth
-    return [Link(*ends, bandwidth, _SWITCH_LATENCY) for ends, bandwidth in merged.items() if bandwidth]
+    return [Link(*ends, bandwidth, TRUNK_LATENCY) for ends, bandwidth in merged.items() if bandwidth]
 
 
 def usable(links: list[Link], drops: list[Link]) -> list[Link]:

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from synth.errors import InputError
-from synth.topology.flat import FlatTopology
+from synth.topology.defaults import STEP_OVERHEAD
+from synth.topology.flat import FlatTopology, flat_link, usual_uplink
 from synth.topology.graph import Link, Topology
 from synth.topology.importers.assumptions import Assumptions, guess, listed
 from synth.topology.importers.host import Device, cpus_above, nearest_gpus, tree_links
 from synth.topology.importers.nics import Port, compute_ports
 from synth.topology.routes import NEARLY_WIDEST, routes
-from synth.units import exact_bandwidth, exact_time, format_bandwidth
+from synth.units import exact_time, format_bandwidth
 
 
 @dataclass(frozen=True)
-class Machine:
+class Inventory:
     source: str
     description: str
     gpus: Sequence[Device]  # in rank order
@@ -41,12 +41,10 @@ class Machine:
         for port in ports:
             cables.setdefault(port.cable or port, []).append(port)
         uplinks = [
-            {
-                "from": list(dict.fromkeys(entry.name for port in views for entry in entries[port.card])),
-                "bandwidth": exact_bandwidth(max(port.speed for port in views)),
-                "latency": "1.3 us",
-                "overhead": "0.2 us",
-            }
+            usual_uplink(
+                list(dict.fromkeys(entry.name for port in views for entry in entries[port.card])),
+                max(port.speed for port in views),
+            )
             for views in cables.values()
         ]
         return FlatTopology.model_validate(
@@ -54,8 +52,8 @@ class Machine:
                 "description": self.description,
                 "gpus": gpus,
                 "switches": _switches(links, gpus),
-                "step_overhead": "1 us",
-                "links": [_flat_link(link) for link in links],
+                "step_overhead": exact_time(STEP_OVERHEAD),
+                "links": [flat_link(link) for link in links],
                 "uplinks": uplinks,
             }
         )
@@ -100,8 +98,3 @@ class Machine:
 def _switches(links: Sequence[Link], gpus: Sequence[str]) -> list[str]:
     ends = dict.fromkeys(end for link in links for end in (link.tail, link.head))
     return [end for end in ends if end not in gpus]
-
-
-def _flat_link(link: Link) -> dict[str, Any]:
-    figures = {"bandwidth": exact_bandwidth(link.bandwidth), "latency": exact_time(link.latency)}
-    return {"from": link.tail, "to": link.head} | figures
