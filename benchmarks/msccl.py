@@ -52,7 +52,7 @@ def main():
     for machine, collective, target in product(MACHINES, COLLECTIVES, TARGETS.values()):
         solved = synth.load_schedule(name := f"{machine}-{collective}")
         (file,) = export(solved, Settings(target), size=SIZE).files
-        original = synth.cost(solved.pick(SIZE), SIZE)
+        original = synth.cost(solved, SIZE)
         rounding = synth.cost(file.rounding.schedule, SIZE) / original - 1
         imported = to_schedule(parse(name, file.text), solved.topology)
         slices, seconds = Timing(imported).best_slices(SIZE)

@@ -6,6 +6,8 @@ import math
 import re
 from decimal import Decimal
 from functools import lru_cache
+from numbers import Integral, Real
+from typing import TypeGuard
 
 from synth.errors import InputError
 
@@ -117,10 +119,31 @@ def parse_percentage(text: str) -> float:
     return float(number / 100)
 
 
-def check_seconds(name: str, seconds: float | None) -> None:
-    """Refuse a timeout or time limit that is given and is not positive and finite."""
-    if seconds is not None and not 0 < seconds < math.inf:
-        raise InputError(f"{name}: {seconds:g} is not a positive number of seconds")
+def is_whole(value: object) -> TypeGuard[int]:
+    """NumPy's integers count, and booleans do not."""
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def size_in_bytes(size: float | str) -> int:
+    """A caller's size: a number of bytes, or text such as "32MiB"."""
+    if isinstance(size, str):
+        return parse_size(size)
+    if not isinstance(size, Real) or not 0 <= size <= MOST_BYTES:
+        most = format_size(MOST_BYTES)
+        raise InputError(f"{size!r} is not a size; give bytes from 0 to {most}, as a number or as in '32MiB'")
+    return int(size)
+
+
+def check_seconds(name: str, seconds: float) -> None:
+    """For a timeout or a time limit."""
+    if not isinstance(seconds, Real) or not 0 < seconds < math.inf:
+        shown = f"{seconds:g}" if isinstance(seconds, float) else repr(seconds)
+        raise InputError(f"{name}: {shown} is not a positive number of seconds")
+
+
+def check_time_limit(name: str, seconds: float | None) -> None:
+    if seconds is not None:
+        check_seconds(name, seconds)
 
 
 def format_size(size: int) -> str:

@@ -59,7 +59,7 @@ def timed(case: Case, name: str, folder: str, group: Group) -> dict[str, Any]:
             wrong += sum(group.exchange(problem.wrong(result), "report its check", _TIMEOUT))
             if turn >= len(_WARM_UP):
                 seconds[way].append(max(ends) - min(starts))
-    predicted = {way: synth.cost(each.pick(size), size) for way, each in solved.items()}
+    predicted = {way: synth.cost(each, size) for way, each in solved.items()}
     return {"size": size, "predicted": predicted, "seconds": seconds, "wrong": wrong}
 
 

@@ -13,7 +13,13 @@ from typer import Exit, Option
 from synth.cli import options
 from synth.cli.output import counted, heading, print_json, print_table
 from synth.errors import InputError
-from synth.units import check_seconds, format_bandwidth, format_size, format_time, parse_bandwidth
+from synth.units import (
+    check_time_limit,
+    format_bandwidth,
+    format_size,
+    format_time,
+    parse_bandwidth,
+)
 
 if TYPE_CHECKING:
     from synth.schedule.table import Schedule
@@ -57,7 +63,7 @@ def exact(
         raise InputError("--pareto finds the steps and rounds itself; leave out --steps and --rounds")
     if not pareto and None in (chunks, steps, rounds):
         raise InputError("give all of --chunks, --steps and --rounds, or --pareto")
-    check_seconds("--time-limit", time_limit)
+    check_time_limit("--time-limit", time_limit)
     size_in_bytes, unit_bandwidth = options.size_of("--size", size), _unit(unit)
     if output:
         options.check_output(output, [topology, shaping.machine])

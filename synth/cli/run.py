@@ -13,7 +13,7 @@ from synth.cli import options, ranks
 from synth.cli.output import print_json
 from synth.errors import InputError, SynthError
 from synth.files import replacing
-from synth.units import check_seconds, format_size, format_time
+from synth.units import check_seconds, check_time_limit, format_size, format_time
 
 if TYPE_CHECKING:
     from synth.report.results import Results
@@ -93,7 +93,7 @@ def run(
     from synth.runtime.startup.driver import from_rank_zero
 
     check_seconds("--timeout", timeout)
-    check_seconds("--time-limit", time_limit)
+    check_time_limit("--time-limit", time_limit)
     if collective is None and (shaping.given or root is not None or time_limit is not None):
         raise InputError("--root, --time-limit and the topology options need `synth run TOPOLOGY COLLECTIVE`")
     check_op(op)

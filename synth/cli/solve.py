@@ -12,7 +12,7 @@ from synth.cli import options
 from synth.cli.output import counted, heading, print_json, print_switch_caveat, print_table, ratio
 from synth.cli.progress import interruptible, progress_line
 from synth.errors import InputError
-from synth.units import check_seconds, format_bandwidth, format_size, format_time
+from synth.units import check_time_limit, format_bandwidth, format_size, format_time
 
 if TYPE_CHECKING:
     from synth.collective import Collective
@@ -68,7 +68,7 @@ def solve(
     import synth
 
     sizes = _sizes(size)
-    check_seconds("--time-limit", time_limit)
+    check_time_limit("--time-limit", time_limit)
     for path in filter(None, (output, write_model)):
         options.check_output(path, [topology, collective, shaping.machine, sketch])
     cluster, wanted = shaping.load(topology), options.collective_of(collective)

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from synth.collective.custom import MOST_RANKS, CustomCollective, Ranks, is_whole
+from synth.collective.custom import MOST_RANKS, CustomCollective, Ranks
 from synth.errors import InputError
+from synth.units import is_whole
 
 Box: TypeAlias = tuple[slice, ...]
 

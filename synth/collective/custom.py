@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
-from typing import Any, TypeAlias, TypeGuard
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from synth.arrays import Bools, Ints, frozen, places
 from synth.collective.ranksets import RankSets
 from synth.collective.standard import NAMES, Collective, plain_name
 from synth.errors import InputError
+from synth.units import is_whole
 
 Ranks: TypeAlias = int | Iterable[int]
 Block: TypeAlias = tuple[int, Ranks, Ranks]
@@ -167,10 +168,6 @@ class CustomCollective(Collective):
         total = self.contributors.matrix[block] @ giving[permutations.T]
         total += self.receivers.matrix[block] @ taking[permutations.T]
         return np.asarray(total.T + self.sizes[block] * (sizing[0] | 1))
-
-
-def is_whole(value: object) -> TypeGuard[int]:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
 def check_name(name: str) -> None:

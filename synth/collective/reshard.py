@@ -21,8 +21,8 @@ from synth.collective.boxes import (
     grid_of,
     whole_numbers,
 )
-from synth.collective.custom import is_whole
 from synth.errors import InputError
+from synth.units import is_whole
 
 PARTIAL = "partial"
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from synth.arrays import Bools, Floats, Ints
 from synth.errors import InputError
+from synth.units import is_whole
 
 
 class Party(Enum):
@@ -63,6 +64,11 @@ class Collective:
             if root not in (None, name.root):
                 raise InputError(f"{name.name} already says which ranks take part; leave the root out")
             return name
+        if not isinstance(name, str):
+            raise InputError(
+                f"a {type(name).__name__} is not a collective; give one name, such as 'allreduce', or what "
+                "synth.load_collective returns"
+            )
         plain = plain_name(name)
         if plain not in _PARTIES:
             hint = "".join(f"did you mean {near}? " for near in difflib.get_close_matches(plain, NAMES, 1))
@@ -71,9 +77,9 @@ class Collective:
             if root is not None:
                 raise InputError(f"{plain} has no root; leave the root out")
             return cls(plain, ranks)
-        if root is not None and not 0 <= root < ranks:
-            raise InputError(f"root {root} is not a rank; choose one from 0 to {ranks - 1}")
-        return cls(plain, ranks, root or 0)
+        if root is not None and not (is_whole(root) and 0 <= root < ranks):
+            raise InputError(f"root {root!r} is not a rank; choose one from 0 to {ranks - 1}")
+        return cls(plain, ranks, int(root or 0))
 
     @property
     def custom(self) -> bool:

@@ -9,9 +9,12 @@ import numpy as np
 
 from synth.collective import Collective
 from synth.errors import InputError
+from synth.files import PathLike
 from synth.schedule.table import Op, Schedule, Sends
 from synth.schedule.verify import verify
 from synth.topology.graph import Topology
+from synth.topology.load import as_topology
+from synth.units import is_whole
 
 
 @dataclass(eq=False)
@@ -53,8 +56,7 @@ class Chunk:
 class Program:
     """A collective whose blocks are cut into `chunks` equal parts. Each send takes the earliest step it can.
 
-    >>> import synth
-    >>> program = Program(synth.load_topology("dgx-a100"), "broadcast")
+    >>> program = Program("dgx-a100", "broadcast")
     >>> chunk = program.chunk(0)
     >>> for rank in range(1, 8):
     ...     chunk = chunk.copy(rank)
@@ -63,10 +65,16 @@ class Program:
     """
 
     def __init__(
-        self, topology: Topology, collective: str | Collective, chunks: int = 1, *, root: int | None = None
+        self,
+        topology: Topology | PathLike,
+        collective: str | Collective,
+        chunks: int = 1,
+        *,
+        root: int | None = None,
     ) -> None:
-        if chunks < 1:
-            raise InputError(f"cannot cut a block into {chunks} chunks; give 1 or more")
+        if not is_whole(chunks) or chunks < 1:
+            raise InputError(f"cannot cut a block into {chunks!r} chunks; give a whole number, 1 or more")
+        topology = as_topology(topology)
         self.topology, self.ranks, self.chunks = topology, topology.ranks, chunks
         self.collective = Collective.named(collective, topology.ranks, root)
         self._held: dict[tuple[int, int], _Value] = {}
@@ -128,5 +136,5 @@ class Program:
 
 
 def _check(what: str, value: int, count: int) -> None:
-    if not isinstance(value, int | np.integer) or not 0 <= value < count:
+    if not is_whole(value) or not 0 <= value < count:
         raise InputError(f"there is no {what} {value!r}; choose one from 0 to {count - 1}")

@@ -29,7 +29,7 @@ from synth.runtime.tuning.choices import NATIVE, Choice, Choices, Times
 from synth.runtime.tuning.file import StaleTuningError, TuningFile, conditions
 from synth.runtime.tuning.race import SIZES, Race
 from synth.schedule.file import load_schedule
-from synth.schedule.sets import ScheduleSet
+from synth.schedule.sets import ScheduleSet, as_set
 from synth.schedule.table import Schedule
 from synth.units import check_seconds
 
@@ -300,11 +300,8 @@ def _element_type(dtype: Any) -> DType:
 
 
 def as_sets(sources: Source | Iterable[Source]) -> Iterator[ScheduleSet]:
-    for source in [sources] if isinstance(sources, Schedule | ScheduleSet | str | os.PathLike) else sources:
-        if isinstance(source, Schedule):
-            yield ScheduleSet((source,))
-        else:
-            yield source if isinstance(source, ScheduleSet) else load_schedule(source)
+    for source in sources if isinstance(sources, Iterable) and not isinstance(sources, str) else [sources]:
+        yield load_schedule(source) if isinstance(source, str | os.PathLike) else as_set(source)
 
 
 def _loaded(sources: Source | Iterable[Source]) -> list[ScheduleSet]:

@@ -15,8 +15,10 @@ from scipy import sparse
 from synth.arrays import Floats, Ints
 from synth.errors import InvalidScheduleError
 from synth.schedule.limits import MOST_SLICES
+from synth.schedule.sets import ScheduleSet, as_set
 from synth.schedule.table import Schedule
 from synth.topology.traffic import traffic
+from synth.units import size_in_bytes
 
 _SLICE_COUNTS = np.unique(np.geomspace(1, MOST_SLICES, 64).round().astype(int)).tolist()
 _WORTH_MORE_SLICES = 1e-3
@@ -25,9 +27,9 @@ _CHEAP = 20_000
 _MOST_CELLS_KEPT = 1 << 20
 
 
-def cost(schedule: Schedule, size: float) -> float:
+def cost(schedules: Schedule | ScheduleSet, size: float | str) -> float:
     """Modelled seconds for a call of `size` bytes."""
-    return Timing(schedule).seconds(size)
+    return Timing(as_set(schedules).pick(size)).seconds(size_in_bytes(size))
 
 
 def windows(depth: int, slices: int) -> tuple[Ints, Ints, Ints]:

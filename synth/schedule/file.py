@@ -20,7 +20,7 @@ from synth.collective.file import BlockForm, block_entries, from_forms
 from synth.documents import Document, Form, PlacedError, describe, placed
 from synth.errors import InputError, InvalidScheduleError
 from synth.files import PathLike, read_text, replacing
-from synth.schedule.sets import Prediction, ScheduleSet
+from synth.schedule.sets import Prediction, ScheduleSet, as_set
 from synth.schedule.table import Op, Schedule, Sends
 from synth.schedule.verify import verify
 from synth.shipped import file_or_shipped, shipped
@@ -143,8 +143,7 @@ def save_schedule(schedules: ScheduleSet | Schedule, path: PathLike) -> None:
 
 
 def schedule_text(schedules: ScheduleSet | Schedule) -> str:
-    if isinstance(schedules, Schedule):
-        schedules = ScheduleSet((schedules,))
+    schedules = as_set(schedules)
     content: dict[str, Any] = {
         "format": FORMAT,
         "version": VERSION,

@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from synth.collective import Collective
+from synth.errors import InputError
 from synth.schedule.table import Schedule
 from synth.topology.graph import Topology
+from synth.units import size_in_bytes
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,14 @@ class ScheduleSet:
     def collective(self) -> Collective:
         return self.schedules[0].collective
 
-    def pick(self, size: float) -> Schedule:
+    def pick(self, size: float | str) -> Schedule:
         """The schedule for a call of `size` bytes."""
-        return self.schedules[bisect_right(self.starts, size) - 1]
+        return self.schedules[bisect_right(self.starts, size_in_bytes(size)) - 1]
+
+
+def as_set(schedules: Schedule | ScheduleSet) -> ScheduleSet:
+    """A lone schedule serves every size."""
+    if not isinstance(schedules, Schedule | ScheduleSet):
+        kind = type(schedules).__name__
+        raise InputError(f"a {kind} is not a schedule; give what synth.solve or synth.load_schedule returns")
+    return ScheduleSet((schedules,)) if isinstance(schedules, Schedule) else schedules

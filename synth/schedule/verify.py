@@ -14,7 +14,7 @@ from synth.arrays import Bools, Ints
 from synth.collective import NAMES, Collective
 from synth.errors import InputError, InvalidScheduleError
 from synth.schedule.contributions import check_copies, check_sums, refuse_first
-from synth.schedule.sets import ScheduleSet
+from synth.schedule.sets import ScheduleSet, as_set
 from synth.schedule.table import Op, Schedule, Sends
 from synth.topology.graph import Topology
 from synth.topology.routes import routable
@@ -27,9 +27,7 @@ _PAIRS_PER_BATCH = 1 << 22
 
 def verify(schedules: Schedule | ScheduleSet) -> None:
     """Raise `InvalidScheduleError`, naming the step, rank and chunk at fault, unless all is right."""
-    if isinstance(schedules, Schedule):
-        _check_schedule(schedules)
-        return
+    schedules = as_set(schedules)
     _check_set(schedules)
     for schedule, start in zip(schedules.schedules, schedules.starts, strict=True):
         try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from synth.documents import suggestion
 from synth.errors import InputError
@@ -19,6 +19,8 @@ def subset(topology: Topology, gpus: str | Sequence[int | str]) -> Topology:
 
 def chosen(names: Sequence[str], gpus: str | Sequence[int | str]) -> list[str]:
     """Those of `names` that `gpus` lists: as ranks, ranges such as `4-7`, or names."""
+    if not isinstance(gpus, Iterable):
+        raise InputError(f"{gpus!r} is not a list of GPUs; list their ranks, as in [0, 1, 2, 7] or range(4)")
     items = gpus.split(",") if isinstance(gpus, str) else gpus
     kept: dict[str, None] = {}
     for gpu in (gpu for item in items for gpu in _named(names, str(item).strip())):

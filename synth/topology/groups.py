@@ -7,7 +7,7 @@ A send from rank i to rank j loads the route from member i to member j of every 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
@@ -40,8 +40,8 @@ def members_of(layout: Layout, gpus: Sequence[str]) -> Ints:
     if isinstance(layout, str) and (short := _SHORT_FORM.fullmatch(layout)):
         return _grid(short[1], short[2], len(gpus))
     written = [part for part in layout.split(";") if part.strip()] if isinstance(layout, str) else layout
-    if not len(written):
-        raise InputError(f"groups: there are none; {_FORMS}")
+    if not isinstance(written, Sized) or not len(written):
+        raise InputError(f"groups: there are none in {layout!r}; {_FORMS}")
     rank_of = {gpu: rank for rank, gpu in enumerate(gpus)}
     home: dict[str, int] = {}
     rows: list[list[int]] = []

@@ -16,6 +16,7 @@ from synth.topology.groups import Layout, grouped
 from synth.topology.importers.assumptions import Assumptions
 from synth.topology.source import Source, read_source
 from synth.topology.template.cluster import Cluster
+from synth.units import is_whole
 
 
 def load_topology(
@@ -43,6 +44,11 @@ def load_topology(
     assumed = Document("assume", "", assume or {}).validated(Assumptions)
     checked = [Document(f"changes[{at}]", "", one).validated(Change) for at, one in enumerate(changes)]
     return shaped(read_source(name_or_path, assumed, machine, hosts), nodes, gpus, checked, groups)
+
+
+def as_topology(topology: Topology | PathLike) -> Topology:
+    """Wherever the Python API takes a topology, it takes a file or a catalog name too."""
+    return topology if isinstance(topology, Topology) else load_topology(topology)
 
 
 def shaped(
@@ -78,8 +84,8 @@ def _as_grouped_in_file(source: Source, topology: Topology) -> Topology:
 
 
 def _repeated(source: Source, nodes: int) -> Topology:
-    if nodes < 1:
-        raise InputError(f"cannot make {nodes} nodes; give 1 or more")
+    if not is_whole(nodes) or nodes < 1:
+        raise InputError(f"cannot make {nodes!r} nodes; give a whole number, 1 or more")
     if not isinstance(flat := source.content, FlatTopology):
         raise InputError("it is a cluster already, so --nodes does not apply; set nodes or hosts in the file")
     cluster = Cluster.repeating(flat, nodes)

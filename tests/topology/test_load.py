@@ -225,7 +225,7 @@ def test_a_subset_is_ranked_as_given():
         ("dgx1", {"gpus": "0-2,1"}, "'gpu1' is chosen twice"),
         ("dgx1", {"gpus": ""}, "no GPUs are chosen"),
         ("dgx1", {"gpus": "0,7"}, "among the chosen GPUs, nothing reaches GPU 'gpu0'"),
-        ("dgx1", {"nodes": 0}, "give 1 or more"),
+        ("dgx1", {"nodes": 0}, "give a whole number, 1 or more"),
         ("dgx1", {"nodes": 10**9}, "limit, which is 2048"),
         ("a100-2x8", {"nodes": 2}, "2 machines already"),
     ],

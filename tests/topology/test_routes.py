@@ -29,7 +29,7 @@ def test_chosen_pairs_in_small_batches_match_all_pairs(monkeypatch):
         whole, topology = all_routes(random_topology(seed)), random_topology(seed)
         src, dst = np.random.default_rng(seed).integers(0, topology.ranks, (2, 12))
         with monkeypatch.context() as patch:
-            patch.setattr(module, "_MOST_RANKS_ROUTED_WHOLE", 0)
+            patch.setattr(module, "MOST_RANKS_ROUTED_WHOLE", 0)
             patch.setattr(module, "_CELLS_PER_BATCH", 1)
             found = routes(topology, src, dst)
         expected = whole[src * topology.ranks + dst]
@@ -57,7 +57,7 @@ def test_parallel_links_merge_and_fold_back():
 @pytest.mark.parametrize("topology", [mesh(3, 4, wrap=True), cluster([3, 3, 3, 2], nics=2, declared=True)])
 def test_routes_carried_by_automorphisms_equal_the_searched_ones(topology, monkeypatch):
     searched = module.all_routes(shuffled(topology, 0))
-    monkeypatch.setattr(module, "_MOST_RANKS_ROUTED_WHOLE", 0)
+    monkeypatch.setattr(module, "MOST_RANKS_ROUTED_WHOLE", 0)
     carried = module.all_routes(shuffled(topology, 0))
     assert (carried.share != searched.share).nnz == 0
     assert carried.latency.tolist() == searched.latency.tolist()

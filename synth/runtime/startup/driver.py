@@ -21,7 +21,7 @@ from synth.runtime.startup.solving import Request
 from synth.schedule.file import schedule_text, schedules_in
 from synth.schedule.sets import ScheduleSet
 from synth.topology.graph import Topology
-from synth.units import check_seconds
+from synth.units import check_seconds, check_time_limit
 
 if TYPE_CHECKING:
     from synth.runtime.startup.sites import Site
@@ -50,7 +50,7 @@ def synthesize(
             communicator.allreduce(gradients)
     """
     check_seconds("the timeout", timeout)
-    check_seconds("the time limit", time_limit)
+    check_time_limit("the time limit", time_limit)
     backend = (getattr(group, "backend", None) or AUTO) if backend == AUTO else backend
     check_backend(backend)
     group = group or join(timeout)

@@ -10,6 +10,7 @@ import numpy as np
 
 from synth.arrays import Floats
 from synth.collective import Collective
+from synth.files import PathLike
 from synth.solvers.bounds.certificate import CLOSE_ENOUGH
 from synth.solvers.bounds.certify import certify, may_have_program
 from synth.solvers.bounds.explain import Explanation, Trial, explain
@@ -18,6 +19,7 @@ from synth.solvers.effort import Effort
 from synth.solvers.quotient import Quotient
 from synth.topology.graph import Topology
 from synth.topology.groups import Groups, groups_of, physical
+from synth.topology.load import as_topology
 
 _WORK = 10.0
 _WORK_PER_LINK = 5e-5
@@ -64,13 +66,14 @@ class Limit:
         return Trial(physical(self.topology), self.throughput, self.prices)
 
 
-def bound(topology: Topology, collective: str | Collective, *, root: int | None = None) -> Limit:
+def bound(topology: Topology | PathLike, collective: str | Collective, *, root: int | None = None) -> Limit:
     """The limit of a collective on a topology. Switches that multicast or reduce can beat it.
 
     >>> import synth
-    >>> round(synth.bound(synth.load_topology("dgx1"), "allgather").throughput / 1e9, 1)
+    >>> round(synth.bound("dgx1", "allgather").throughput / 1e9, 1)
     171.4
     """
+    topology = as_topology(topology)
     return _limit(topology, Collective.named(collective, topology.ranks, root))
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeAlias
 
 from synth.collective import Collective
 from synth.documents import suggestion
@@ -34,7 +35,10 @@ from synth.solvers.sketch.read import SketchSource, read_sketch
 from synth.solvers.sketch.restrict import restricted
 from synth.solvers.sketch.rules import Sketch
 from synth.topology.graph import Topology
-from synth.units import check_seconds
+from synth.topology.load import as_topology
+from synth.units import check_seconds, is_whole, size_in_bytes
+
+Size: TypeAlias = float | str
 
 ALL_SIZES = (1 << 10, 1 << 30)
 STEP_OVERHEADS = {"fused": 1e-6, "nccl": 10e-6}
@@ -45,9 +49,9 @@ _SEARCHING = 0.92  # of the time limit; the rest is for finishing and verifying
 
 
 def solve(
-    topology: Topology,
+    topology: Topology | PathLike,
     collective: str | Collective,
-    size: int | tuple[int, int] = ALL_SIZES,
+    size: Size | Sequence[Size] = ALL_SIZES,
     *,
     root: int | None = None,
     sketch: SketchSource | None = None,
@@ -72,12 +76,13 @@ def solve(
     count as baselines; its answer must not depend on their slices.
 
     >>> import synth
-    >>> solved = synth.solve(synth.load_topology("dgx1"), "allgather", 2**25)
+    >>> solved = synth.solve("dgx1", "allgather", "32MiB")
     >>> solved.predictions[0].time < 1.01 * solved.predictions[0].bound
     True
     """
     started = time.monotonic()
-    wanted, sizes = Collective.named(collective, topology.ranks, root), _ladder(size, 4)
+    topology, span = as_topology(topology), _span(size)
+    wanted, sizes = Collective.named(collective, topology.ranks, root), _ladder(*span, 4)
     seconds = _default_seconds(topology.ranks, len(sizes)) if time_limit is None else time_limit
     _check(seconds, backend, method, seed)
     if wanted.custom:
@@ -130,7 +135,7 @@ def solve(
             + ("allow it more time" if "cut_short" in settings else "leave the method out to try them all")
         )
 
-    starts, schedules = board.ranges(sorted({*sizes, *_ladder(size, 2)}))
+    starts, schedules = board.ranges(sorted({*sizes, *_ladder(*span, 2)}))
     if rules:
         schedules = [replace(schedule, topology=topology) for schedule in schedules]
         for schedule in schedules:
@@ -161,8 +166,8 @@ def _starting_board(
 
 def _check(seconds: float, backend: str | None, method: str | None, seed: int) -> None:
     check_seconds("the time limit", seconds)
-    if not 0 <= seed < 2**31:
-        raise InputError(f"the seed {seed} is out of range; choose one from 0 to {2**31 - 1}")
+    if not is_whole(seed) or not 0 <= seed < 2**31:
+        raise InputError(f"the seed {seed!r} is out of range; choose a whole number from 0 to {2**31 - 1}")
     for what, name, known in ("backend", backend, STEP_OVERHEADS), ("method", method, METHOD_NAMES):
         if name is not None and name not in known:
             raise InputError(
@@ -182,12 +187,17 @@ def _check_custom(collective: Collective, method: str | None, sketch: SketchSour
         )
 
 
-def _ladder(size: int | tuple[int, int], factor: int) -> list[int]:
-    low, high = size if isinstance(size, tuple) else (size, size)
-    if not 1 <= low <= high < math.inf:
-        raise InputError(f"size {size}: give a number of bytes of at least 1, or a range (low, high)")
+def _span(size: Size | Sequence[Size]) -> tuple[int, int]:
+    given = size if isinstance(size, Sequence) and not isinstance(size, str) else [size]
+    ends = [size_in_bytes(end) for end in given]
+    if len(ends) not in (1, 2) or not 1 <= ends[0] <= ends[-1]:
+        raise InputError(f"size {size!r}: give a number of bytes of at least 1, or a range (low, high)")
+    return ends[0], ends[-1]
+
+
+def _ladder(low: int, high: int, factor: int) -> list[int]:
     rungs = math.ceil(math.log(high / low, factor) - 0.25)
-    return sorted({int(low), *(int(low) * factor**rung for rung in range(rungs)), int(high)})
+    return sorted({low, *(low * factor**rung for rung in range(rungs)), high})
 
 
 def _default_seconds(ranks: int, sizes: int) -> float:
@@ -197,4 +207,4 @@ def _default_seconds(ranks: int, sizes: int) -> float:
 
 def _prediction(solved: ScheduleSet, size: int, bound: Bound | None, board: Board) -> Prediction:
     baseline, least = board.baseline(size), bound.seconds(size) if bound else 0.0
-    return Prediction(size, cost(solved.pick(size), size), least, baseline.schedule.method, baseline.seconds)
+    return Prediction(size, cost(solved, size), least, baseline.schedule.method, baseline.seconds)
