@@ -25,7 +25,7 @@ _ATTEMPTS = 24
 def exchanges(quotient: Quotient, effort: Effort, random: np.random.Generator) -> Iterator[Schedule]:
     """Schedules from random greedy merges, one for each sequence of group counts and latencies found."""
     latency, classes = quotient.by_pair(quotient.latency), Classes(quotient).latency
-    slowness = quotient.by_pair(quotient.per_byte.max(axis=1).toarray().ravel())
+    slowness = quotient.by_pair(quotient.slowness)
     seen = set()
     for _ in range(_ATTEMPTS):
         group: Ints = np.arange(quotient.ranks)

@@ -94,6 +94,11 @@ class Quotient:
         return int(self.per_byte.shape[1])
 
     @cached_property
+    def slowness(self) -> Floats:
+        """Per orbit, the seconds of its busiest link when each pair sends one byte."""
+        return np.asarray(self.per_byte.max(axis=1).toarray().ravel())
+
+    @cached_property
     def overhead(self) -> Floats:
         """Per orbit, the longest that its messages occupy a link beyond their bytes."""
         return np.asarray(self.per_message.max(axis=1).toarray().ravel())

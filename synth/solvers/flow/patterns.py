@@ -7,7 +7,7 @@ within it. For machines on a network, (1, 0) crosses the network and then spread
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import chain, zip_longest
+from itertools import chain, takewhile, zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -57,7 +57,7 @@ def lean_patterns(problem: Problem, classes: Classes) -> list[Pattern]:
     """Short patterns that deliver the collective, and would not with a step less or in a lower class."""
 
     def feasible(pattern: Pattern) -> bool:
-        return pricer(problem, classes.allowed(pattern)).feasible
+        return bool(problem.effort.seconds_left) and pricer(problem, classes.allowed(pattern)).feasible
 
     top = len(classes) - 1
     fewest = next((steps for steps in range(1, MOST_STEPS) if feasible((top,) * steps)), 0)
@@ -66,11 +66,13 @@ def lean_patterns(problem: Problem, classes: Classes) -> list[Pattern]:
         outside_in = sorted(range(steps), key=lambda step: -abs(2 * step - steps + 0.9))
         for order in (outside_in, range(steps), range(steps - 1, -1, -1)):
             pattern = (top,) * steps
-            for step in order:
+            for step in takewhile(lambda _: not problem.effort.exhausted, order):
                 lowered = (_swapped(pattern, step, lower).pattern for lower in range(top))
                 pattern = next(filter(feasible, lowered), pattern)
             if not any(_contains(pattern, shorter) for shorter in found):
                 found.append(pattern)
+            if problem.effort.exhausted:
+                return found
     return found
 
 

@@ -17,7 +17,8 @@ from synth.solvers.flow.relays import Relays, cheapest_ways, neighbours, path_pr
 
 _FEWEST_TREES = 24  # searched per round, however few blocks there are
 _MOST_SEEDS = 64
-_ALONG_PATHS = 0.6  # of the fresh trees that may leave ranks out
+_ALONG_PATHS = 0.6  # of the fresh trees that may need it
+_VERY_UNEVEN = 100  # beyond the ratio of NVLink to a NIC
 
 
 class Pricer(Protocol):
@@ -69,7 +70,8 @@ class _Half:
     def __init__(self, problem: Problem, allowed: Bools, op: Op) -> None:
         self.problem, self.op, self.random, self.steps = problem, op, problem.random, len(allowed)
         self.time = slice(None, None, -1 if op is Op.REDUCE else 1)
-        orbit = problem.quotient.orbit
+        orbit, slowness = problem.quotient.orbit, problem.quotient.slowness
+        self.very_uneven = bool(slowness.max() > _VERY_UNEVEN * slowness.min())
         self.relays = Relays(orbit.T if op is Op.REDUCE else orbit, allowed[self.time], problem.effort)
 
     def mirrored(self, sends: Sends) -> Sends:
@@ -83,12 +85,13 @@ class _Half:
     def fresh_levels(self, prices: Floats, block: Ints, source: Bools, start: Ints) -> Ints:
         """Half the trees begin with every rank as early as can be, the others with hardly any relay.
 
-        Moving one rank at a time finds no chain of ranks that only relay, so those come from shortest paths.
+        Moving one rank at a time finds no chain of ranks that only relay, nor a long way round a very slow
+        link, so those come from shortest paths.
         """
         earliest = np.minimum(self.relays.earliest(source, start), self.steps)
         late = self.random.random(source.shape) < self.random.choice([0, 1], (len(source), 1))
         level, wanted = np.where(late & ~source, self.steps, earliest), self.wanted(block)
-        if len(some := np.flatnonzero(~(wanted | source).all(axis=1))):
+        if len(some := np.flatnonzero(~(wanted | source).all(axis=1) | self.very_uneven)):
             some = some[self.random.random(len(some)) < _ALONG_PATHS]
             level[some] = self.relays.along_paths(prices[self.time], source[some], start[some], wanted[some])
         return level

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from synth.arrays import Bools
 from synth.schedule.limits import MOST_SLICES
 from synth.solvers.flow.forest import NO_TREES, Forest
 from synth.solvers.flow.frame import Frame
@@ -20,6 +21,7 @@ from synth.solvers.flow.pricing import pricer
 from synth.solvers.flow.problem import Problem
 from synth.solvers.flow.wiring import rails
 
+_FAR_ABOVE = 1.5  # times the limit
 _SLICE_FACTORS = (0.35, 0.5, 0.7, 1.4, 2)
 
 
@@ -54,14 +56,14 @@ class SteadySearch:
     def _deepening(self, problem: Problem, size: float) -> Iterator[Layout]:
         quotient = self.quotient
         most = 2 * quotient.ranks
-        depth = next(
-            steps
-            for steps in range(1, most + 1)
-            if pricer(problem, self._frame(steps, size).allowed).feasible
-        )
+        depth, pairs = 1, self.rails
+        while not pricer(problem, self._frame(pairs, depth, size).allowed).feasible:
+            if depth == most or not problem.effort.seconds_left:
+                return
+            depth += 1
         record, failures, seeds = np.inf, 0, NO_TREES
         while depth <= most and failures < 3 and not (problem.effort.exhausted and record < np.inf):
-            frame = self._frame(depth, size)
+            frame = self._frame(pairs, depth, size)
             seeds = Forest.joined(seeds, self.trees.get(depth, self.seeds))
             if (layout := solved(problem.given(0.4), frame, size, seeds)) is None:
                 return
@@ -69,7 +71,13 @@ class SteadySearch:
             bandwidth = float((layout.traffic.sum(axis=0) @ quotient.per_byte).max()) / self.limit
             layout = _resliced(self._fewer_messages(layout))
             yield layout
-            failures = 0 if layout.seconds < record * (1 - TOLERANCE) else failures + 1 + (bandwidth < 1.01)
+            if layout.seconds < record * (1 - TOLERANCE):
+                failures = 0
+            elif bandwidth > _FAR_ABOVE:
+                # Going round a slow link can take far deeper trees, or pairs that are no rails.
+                pairs = np.ones_like(pairs)
+            else:
+                failures += 1 + (bandwidth < 1.01)
             record = min(record, layout.seconds)
             depth += max(1, depth // (3 if bandwidth > 1.15 else 6))
 
@@ -85,15 +93,13 @@ class SteadySearch:
             best(layout, rewired(layout.problem, frame, layout.size, layout.mix.forest, expected)) or layout
         )
 
-    def _frame(self, depth: int, size: float) -> Frame:
+    def _frame(self, pairs: Bools, depth: int, size: float) -> Frame:
         """Filling the pipeline takes about depth / slices of the time, and each slice a step's latency."""
         quotient = self.quotient
         per_step = quotient.topology.step_overhead + quotient.latency[self.rails].max()
         per_step += (self.rails @ quotient.per_message).max()
         slices = np.sqrt(0.5 * (depth - 1) * self.limit * size / max(per_step, 1e-12))
-        return Frame(
-            quotient, np.tile(self.rails, (depth, 1)), int(np.clip(slices, 2, MOST_SLICES)), steady=True
-        )
+        return Frame(quotient, np.tile(pairs, (depth, 1)), int(np.clip(slices, 2, MOST_SLICES)), steady=True)
 
 
 def _resliced(layout: Layout) -> Layout:

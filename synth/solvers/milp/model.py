@@ -63,7 +63,7 @@ class Model:
             for orbit, sends in traffic.items()
         }
         # What each pair of an orbit sends, in its busiest link's microseconds, which keeps the rows scaled.
-        slowest = quotient.per_byte.max(axis=1).toarray().ravel()
+        slowest = quotient.slowness
         volume = {}
         for orbit, sends in traffic.items():
             scale = float(slowest[orbit] / quotient.pairs[orbit] / MICROSECOND)

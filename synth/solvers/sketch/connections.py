@@ -41,7 +41,7 @@ def _grown(
     src, dst, leader = quotient.src, quotient.dst, quotient.symmetry.leader
     copies, uses = np.bincount(leader)[leader], sparse.csr_array(quotient.per_byte > 0).astype(float)
     fan_out, fan_in = quotient.pairs // copies[src], quotient.pairs // copies[dst]
-    slowness = quotient.per_byte.max(axis=1).toarray().ravel() * random.uniform(1, 1.2, quotient.orbits)
+    slowness = quotient.slowness * random.uniform(1, 1.2, quotient.orbits)
     chosen, wanted = start.copy(), None
     while True:
         pairs: Bools = np.append(chosen, False)[quotient.orbit]
