@@ -69,6 +69,8 @@ def rows(growth):
     if growth:
         yield from ((*faulty, collective, "8GiB", {}) for collective in ("allreduce", "alltoall"))
         yield *faulty, "allgather", "1MiB", {}
+        yield "128 x 8 A100", cluster(128), "broadcast", "1GiB", {}
+        yield "16 x 16 torus", torus(16), "broadcast", "1GiB", {}
 
 
 def main():

@@ -9,7 +9,7 @@ from synth.solvers.cluster.crossings import apportioned
 from synth.topology.graph import Link, Topology
 from tests.topologies import GB, US, cluster, dgx1, shuffled, switch
 
-UNROOTED = "allgather", "reducescatter", "allreduce", "alltoall"
+COVERED = "allgather", "reducescatter", "allreduce", "alltoall", "broadcast", "reduce"
 
 
 def with_nics(topology, speeds):
@@ -48,7 +48,7 @@ def fastest(topology, name, size):
     return min(Timing(schedule).best_slices(size)[1] for schedule in found)
 
 
-@pytest.mark.parametrize("name", UNROOTED)
+@pytest.mark.parametrize("name", COVERED)
 @pytest.mark.parametrize("seconds", [1e-6, 1e-2])
 @pytest.mark.parametrize(
     "topology",
@@ -78,6 +78,17 @@ def test_faulty_nics_cost_only_their_bandwidth(rail_only):
     assert 1 <= fastest(topology, "alltoall", size) / (4 * weakest_machine) <= 1.06
     # The weak machines own less, so only the NICs' total counts.
     assert 1 <= fastest(topology, "allreduce", size) / (2 * 11 * size / (46.5 * 25 * GB)) <= 1.06
+
+
+@pytest.mark.parametrize("name", ["broadcast", "reduce"])
+@pytest.mark.parametrize("root", [0, 6, 47])
+def test_a_rooted_collective_fills_the_weakest_machines_nics(name, root):
+    """NVLink is no faster than four NICs here, so the root cannot afford to send anything twice."""
+    topology = with_nics(cluster([4] * 12, inside=100 * GB, declared=True), {"m1g2": 0, "m7g0": 0.5})
+    size, found = 2**34, list(schedules(topology, Collective.named(name, 48, root), 1))
+    for schedule in found:
+        verify(schedule)
+    assert 1 <= min(Timing(each).best_slices(size)[1] for each in found) / (size / (75 * GB)) <= 1.06
 
 
 def test_a_chunk_crosses_a_tapered_spine_once_per_rack():

@@ -1,4 +1,5 @@
 import threading
+from itertools import combinations
 
 import pytest
 from hypothesis import Phase, given, settings
@@ -8,8 +9,21 @@ import synth
 from synth.collective import NAMES
 from synth.schedule.cost import Timing, cost
 from synth.solvers.baselines import baselines
+from synth.solvers.flow.pricing import pricer
+from synth.topology.graph import Link, Topology
 from tests.runtime.reference import assert_executes
-from tests.topologies import GB, US, cluster, connected_topologies, dgx1, direct_links, mesh, shuffled, switch
+from tests.topologies import (
+    GB,
+    US,
+    cluster,
+    connected_topologies,
+    dgx1,
+    direct_links,
+    mesh,
+    ring,
+    shuffled,
+    switch,
+)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -112,6 +126,37 @@ def test_an_interrupt_returns_the_best_so_far():
     assert solved.settings["cut_short"] == "interrupt"
     assert solved.predictions[0].time <= min(heard) * 1.002 < heard[0]
     assert_executes(solved)
+
+
+@pytest.mark.parametrize("name", ["broadcast", "reduce"])
+def test_the_long_way_round_links_a_million_times_slower(name):
+    """Three legs of five GPUs, with a slow link between every other pair."""
+    gpus = [f"g{rank}" for rank in range(16)]
+    legs = {(max(0, rank - 3), rank) for rank in range(1, 16)}
+    links = [
+        Link(gpus[a], gpus[b], 50 * GB, US, 0.2 * US) if (a, b) in legs else Link(gpus[a], gpus[b], 50e3, US)
+        for a, b in combinations(range(16), 2)
+    ]
+    size, spider = 2**32, Topology.from_links("spider", gpus, [], links, US)
+    (found,) = synth.solve(spider, name, size, root=15, method="steady", time_limit=10).predictions
+    assert found.time == pytest.approx(size / (50 * GB), rel=0.1)
+
+
+@pytest.mark.parametrize("method", ["timed", "steady"])
+def test_no_depth_is_tried_after_the_time_is_up(method, monkeypatch):
+    """On a long ring, finding the fewest steps takes hundreds of trials."""
+    interrupt, trials = threading.Event(), []
+
+    def interrupted(*arguments):
+        trials.append(interrupt.set())
+        return pricer(*arguments)
+
+    monkeypatch.setattr(
+        f"synth.solvers.flow.{'patterns' if method == 'timed' else method}.pricer", interrupted
+    )
+    with pytest.raises(synth.SynthError, match="allow it more time"):
+        synth.solve(ring(24, one_way=True), "allreduce", 2**20, method=method, interrupt=interrupt)
+    assert len(trials) == 1
 
 
 def test_a_time_limit_too_short_to_search_still_gives_a_schedule():

@@ -51,29 +51,33 @@ def _binary_tree(nodes: int) -> tuple[Ints, Ints]:
     return parent, depth
 
 
-def _channels(layout: Layout, collective: Collective, channels: int) -> Iterator[Table]:
-    machines = len(layout.machines)
+def two_trees_from(home: int, machines: int) -> tuple[Ints, Ints]:
+    """Parents and depths, of shape (2, machines): `home` feeds two trees over the other machines."""
+    parent, depth = _binary_tree(machines - 1)
+    other, shift = (np.arange(machines) - home - 1) % machines, np.arange(2)[:, None]
+    node = (other - shift) % (machines - 1)
+    above = ((parent[node] + shift) % (machines - 1) + home + 1) % machines
+    return np.where(node == 0, home, above), np.where(other == machines - 1, 0, depth[node] + 1)
+
+
+def _two_trees(machines: int) -> tuple[Ints, Ints]:
+    """The second is the first moved on by one machine, which turns even nodes into odd ones."""
     parent, depth = _binary_tree(machines)
+    shift = np.arange(2)[:, None]
+    node = (np.arange(machines) - shift) % machines
+    return (parent[node] + shift) % machines, depth[node]
+
+
+def _channels(layout: Layout, collective: Collective, channels: int) -> Iterator[Table]:
+    machines, root = len(layout.machines), collective.root
     tree, lane = np.divmod(np.arange(min(2, machines) * channels), channels)
     outlets, inlets = gates(layout)
-    # The second tree is the first moved on by one machine, which turns even nodes into odd ones.
-    shift = tree[:, None]
-    if collective.root is None:
-        owner = inlets.at(lane, tree)
-    else:
-        # The root's machine feeds two trees over the other machines.
-        owner = np.full(len(lane), collective.root)
-        if machines > 1:
-            parent, depth = _binary_tree(machines - 1)
+    owner = inlets.at(lane, tree) if root is None else np.full(len(lane), root)
 
     def across(home: Ints, network: Network) -> tuple[Ints, Ints]:
-        if collective.root is None or machines == 1:
-            node = (np.arange(machines) - shift) % machines
-            return (parent[node] + shift) % machines, depth[node]
-        other = (np.arange(machines) - home[0] - 1) % machines
-        node = (other - shift) % (machines - 1)
-        above = ((parent[node] + shift) % (machines - 1) + home[0] + 1) % machines
-        return np.where(node == 0, home[0], above), np.where(other == machines - 1, 0, depth[node] + 1)
+        is_fed = root is not None and machines > 1
+        parent, depth = two_trees_from(int(home[0]), machines) if is_fed else _two_trees(machines)
+        return parent[tree], depth[tree]
 
     ring = np.arange(len(lane)) if machines == 1 else lane * 2 + tree
     lanes = Lanes(layout, (outlets, inlets), owner, lane, across, ring)

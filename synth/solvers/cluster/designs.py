@@ -13,6 +13,7 @@ from synth.collective import Collective
 from synth.schedule.limits import most_chunks
 from synth.schedule.table import Schedule, Sends
 from synth.solvers.baselines.tables import Table, in_sequence, mirrored
+from synth.solvers.cluster import rooted
 from synth.solvers.cluster.crossings import apportioned
 from synth.solvers.cluster.machines import Machines
 from synth.solvers.cluster.tables import Design, UnroutableError, exchanging, spreading
@@ -24,9 +25,14 @@ _MOST_WAVES = 16
 
 
 def schedules(topology: Topology, collective: Collective, seconds: float) -> Iterator[Schedule]:
-    """Candidates for a call whose bytes alone take `seconds`. Rooted collectives get none."""
-    machines = Machines.of(topology) if collective.root is None else None
+    """Candidates for a call whose bytes alone take `seconds`. Scatter and gather get none."""
+    root = collective.root
+    machines = None if root is not None and collective.on_paths else Machines.of(topology)
     if machines is None:
+        return
+    if root is not None:
+        for table in rooted.tables(machines, collective, root):
+            yield table.schedule(topology, collective, "cluster")
         return
     for design, uneven in dict.fromkeys(_designs(topology, machines, collective, seconds)):
         try:
