@@ -97,5 +97,5 @@ def test_the_local_search_finds_the_cheapest_shallow_tree():
 @pytest.mark.parametrize("seed", range(3))
 def test_rails_give_each_gpu_one_peer_in_every_other_machine(seed):
     quotient = Quotient.of(shuffled(cluster([4] * 3, overhead=0.2 * US), seed))
-    across = quotient.by_pair(rails(quotient) & (quotient.overhead > 0), 0)
+    across = quotient.by_pair(rails(quotient, Effort()) & (quotient.overhead > 0), 0)
     assert across.sum(axis=0).tolist() == across.sum(axis=1).tolist() == [2] * 12

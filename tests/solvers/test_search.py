@@ -9,7 +9,10 @@ import synth
 from synth.collective import NAMES
 from synth.schedule.cost import Timing, cost
 from synth.solvers.baselines import baselines
+from synth.solvers.effort import Effort
 from synth.solvers.flow.pricing import pricer
+from synth.solvers.flow.wiring import rails
+from synth.solvers.quotient import Quotient
 from synth.topology.graph import Link, Topology
 from tests.runtime.reference import assert_executes
 from tests.topologies import (
@@ -157,6 +160,13 @@ def test_no_depth_is_tried_after_the_time_is_up(method, monkeypatch):
     with pytest.raises(synth.SynthError, match="allow it more time"):
         synth.solve(ring(24, one_way=True), "allreduce", 2**20, method=method, interrupt=interrupt)
     assert len(trials) == 1
+
+
+def test_choosing_rails_stops_when_the_time_is_up():
+    quotient = Quotient.of(cluster([2] * 3, overhead=0.2 * US), symmetric=False)
+    inside, to_each_other_machine = 6, 6 * 2
+    assert rails(quotient, Effort()).sum() == inside + to_each_other_machine
+    assert rails(quotient, Effort(deadline=0)).all()
 
 
 def test_a_time_limit_too_short_to_search_still_gives_a_schedule():

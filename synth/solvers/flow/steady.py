@@ -30,8 +30,8 @@ class SteadySearch:
 
     def __init__(self, problem: Problem, limit: float, seeds: Forest = NO_TREES) -> None:
         """`limit` is the seconds per byte that bandwidth alone takes."""
-        self.quotient, self.limit, self.rails = problem.quotient, limit, rails(problem.quotient)
-        self.seeds = seeds
+        self.quotient, self.limit, self.seeds = problem.quotient, limit, seeds
+        self.rails = rails(problem.quotient, problem.effort)
         self.trees: dict[int, Forest] = {}
 
     def improve(self, problem: Problem, size: float) -> Iterator[Layout]:

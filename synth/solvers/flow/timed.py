@@ -28,7 +28,8 @@ class TimedSearch:
 
     def __init__(self, problem: Problem, limit: float) -> None:
         """`limit` is the seconds per byte that bandwidth alone takes."""
-        self.limit, self.classes, self.rails = limit, Classes(problem.quotient), rails(problem.quotient)
+        self.limit, self.classes = limit, Classes(problem.quotient)
+        self.rails = rails(problem.quotient, problem.effort)
         self.lean = lean_patterns(problem, self.classes)
         self.known: list[Layout] = []
 

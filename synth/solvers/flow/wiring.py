@@ -10,10 +10,11 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from synth.arrays import Bools
+from synth.solvers.effort import Effort
 from synth.solvers.quotient import Quotient
 
 
-def rails(quotient: Quotient) -> Bools:
+def rails(quotient: Quotient, effort: Effort) -> Bools:
     """Per orbit, whether it is free of overhead or a rail. An island is what the free pairs connect."""
     chosen: Bools = quotient.overhead == 0
     if chosen.all():
@@ -31,6 +32,8 @@ def rails(quotient: Quotient) -> Bools:
     serves = (serves > 0).astype(float)
     unserved, load = np.ones(shape[1]), np.zeros(quotient.rows)
     while (gain := serves @ unserved).any():
+        if not effort.seconds_left:
+            return np.ones_like(chosen)
         useful = np.flatnonzero(gain)
         crowding = (quotient.per_message @ load / np.maximum(quotient.overhead, 1e-300))[useful]
         keys = crowding.round(12), quotient.latency[useful], -(gain[useful] / connections[useful])

@@ -2,32 +2,37 @@
 
 from __future__ import annotations
 
-import math
 import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeAlias
 
 from synth.collective import Collective
-from synth.documents import suggestion
 from synth.errors import InputError, SynthError
 from synth.files import PathLike
 from synth.schedule.cost import cost
 from synth.schedule.sets import Prediction, ScheduleSet
 from synth.schedule.table import Schedule
 from synth.schedule.verify import verify
-from synth.solvers import milp
-from synth.solvers.baselines import FAMILIES, baselines
+from synth.solvers.baselines import baselines
 from synth.solvers.bounds import Bound
 from synth.solvers.effort import Effort
 from synth.solvers.quotient import Quotient
 from synth.solvers.search.board import Board
-from synth.solvers.search.methods import METHODS, Task
+from synth.solvers.search.methods import Task
+from synth.solvers.search.request import (
+    STEP_OVERHEADS,
+    Size,
+    check_custom,
+    check_options,
+    check_ranks,
+    default_seconds,
+    ladder,
+    span_of,
+)
 from synth.solvers.search.run import Progress, Run
-from synth.solvers.search.size import check_size
 from synth.solvers.search.worker import Worker
 from synth.solvers.sketch.check import check_obeys
 from synth.solvers.sketch.fit import fitted
@@ -36,14 +41,8 @@ from synth.solvers.sketch.restrict import restricted
 from synth.solvers.sketch.rules import Sketch
 from synth.topology.graph import Topology
 from synth.topology.load import as_topology
-from synth.units import check_seconds, is_whole, size_in_bytes
-
-Size: TypeAlias = float | str
 
 ALL_SIZES = (1 << 10, 1 << 30)
-STEP_OVERHEADS = {"fused": 1e-6, "nccl": 10e-6}
-METHOD_NAMES = (*METHODS, "milp", "baseline", *FAMILIES)
-_CUSTOM_METHODS = "timed", "steady", "baseline", "direct"
 _WORK_PER_SECOND = 0.4  # so that the work runs out before the time does, and results repeat
 _SEARCHING = 0.92  # of the time limit; the rest is for finishing and verifying
 
@@ -69,8 +68,8 @@ def solve(
 
     `collective` is a name or a custom collective, whose size is that of the largest input or output.
     `backend` replaces the topology's step overhead by that backend's. `time_limit` is in seconds; when it
-    ends, or `interrupt` is set, the best schedules so far are returned. `method` forces one of
-    `METHOD_NAMES`, and `solver` and `write_model` belong to the MILP. Unless it is cut short, the same call
+    ends, or `interrupt` is set, the best schedules so far are returned. `method` forces one synthesizer or
+    baseline, and `solver` and `write_model` belong to the MILP. Unless it is cut short, the same call
     gives the same result. `sketch` is a file of restrictions, or its data; the schedules obey it, and the
     bound stays that of the whole topology. With `accept`, only schedules that it passes are returned or
     count as baselines; its answer must not depend on their slices.
@@ -81,19 +80,17 @@ def solve(
     True
     """
     started = time.monotonic()
-    topology, span = as_topology(topology), _span(size)
-    wanted, sizes = Collective.named(collective, topology.ranks, root), _ladder(*span, 4)
-    seconds = _default_seconds(topology.ranks, len(sizes)) if time_limit is None else time_limit
-    _check(seconds, backend, method, seed)
-    if wanted.custom:
-        _check_custom(wanted, "milp" if write_model else method, sketch)
-    check_size(topology)
-    if solver != "highs":
-        milp.check_solver(solver)
+    topology, span = as_topology(topology), span_of(size)
+    wanted, sizes = Collective.named(collective, topology.ranks, root), ladder(*span, 4)
+    seconds = default_seconds(topology.ranks, len(sizes)) if time_limit is None else time_limit
+    check_options(seconds, backend, method, seed, solver)
     if write_model and (len(sizes) > 1 or method not in (None, "milp")):
         raise InputError(
             "a model is written for one size and by the method milp; give one size, and no other method"
         )
+    if wanted.custom:
+        check_custom(wanted, "milp" if write_model else method, sketch)
+    check_ranks(topology)
     if backend:
         topology = topology.with_step_overhead(STEP_OVERHEADS[backend])
     effort = Effort(
@@ -116,10 +113,8 @@ def solve(
         if wanted.moves:
             quotient = Quotient.serving(view, wanted)
             bound = Bound(quotient, wanted, effort.part(0.75))
-            task, model = (
-                Task(quotient, wanted, bound.limit, seed, rules),
-                Path(write_model) if write_model else None,
-            )
+            task = Task(quotient, wanted, bound.limit, seed, rules)
+            model = Path(write_model) if write_model else None
             run = Run(task, bound, board, worker, method, solver, model, progress or (lambda _: None))
             run.search(sizes, effort)
             settings |= {"milp_gap": max(run.milp_gaps)} if run.milp_gaps else {}
@@ -135,7 +130,7 @@ def solve(
             + ("allow it more time" if "cut_short" in settings else "leave the method out to try them all")
         )
 
-    starts, schedules = board.ranges(sorted({*sizes, *_ladder(*span, 2)}))
+    starts, schedules = board.ranges(sorted({*sizes, *ladder(*span, 2)}))
     if rules:
         schedules = [replace(schedule, topology=topology) for schedule in schedules]
         for schedule in schedules:
@@ -162,47 +157,6 @@ def _starting_board(
             "nothing to start from; use fewer GPUs, or other limits"
         )
     return board
-
-
-def _check(seconds: float, backend: str | None, method: str | None, seed: int) -> None:
-    check_seconds("the time limit", seconds)
-    if not is_whole(seed) or not 0 <= seed < 2**31:
-        raise InputError(f"the seed {seed!r} is out of range; choose a whole number from 0 to {2**31 - 1}")
-    for what, name, known in ("backend", backend, STEP_OVERHEADS), ("method", method, METHOD_NAMES):
-        if name is not None and name not in known:
-            raise InputError(
-                f"unknown {what} {name!r}{suggestion(name, known)} Choose from {', '.join(known)}"
-            )
-
-
-def _check_custom(collective: Collective, method: str | None, sketch: SketchSource | None) -> None:
-    if method not in (None, *_CUSTOM_METHODS):
-        raise InputError(
-            f"the method {method} knows only the standard collectives; for {collective.name} leave it out, "
-            f"or choose from {', '.join(_CUSTOM_METHODS)}"
-        )
-    if sketch is not None:
-        raise InputError(
-            f"a sketch restricts only the standard collectives; for {collective.name} leave it out"
-        )
-
-
-def _span(size: Size | Sequence[Size]) -> tuple[int, int]:
-    given = size if isinstance(size, Sequence) and not isinstance(size, str) else [size]
-    ends = [size_in_bytes(end) for end in given]
-    if len(ends) not in (1, 2) or not 1 <= ends[0] <= ends[-1]:
-        raise InputError(f"size {size!r}: give a number of bytes of at least 1, or a range (low, high)")
-    return ends[0], ends[-1]
-
-
-def _ladder(low: int, high: int, factor: int) -> list[int]:
-    rungs = math.ceil(math.log(high / low, factor) - 0.25)
-    return sorted({low, *(low * factor**rung for rung in range(rungs)), high})
-
-
-def _default_seconds(ranks: int, sizes: int) -> float:
-    one_size = min(max(2.4, 0.45 * ranks - 1.2), 14 + ranks / 128)
-    return round(one_size * min(sizes, 1 + sizes / 4), 1)
 
 
 def _prediction(solved: ScheduleSet, size: int, bound: Bound | None, board: Board) -> Prediction:

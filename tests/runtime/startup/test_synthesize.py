@@ -18,7 +18,7 @@ from synth.runtime.startup import cache, cache_folder, driver, placed, sites, so
 from synth.runtime.startup.solving import Request
 from synth.schedule.sets import ScheduleSet
 from synth.solvers.baselines import baselines
-from synth.solvers.search.driver import STEP_OVERHEADS
+from synth.solvers.search.request import STEP_OVERHEADS
 from synth.topology.importers import detect as detection
 from tests.runtime.reference import assert_executes
 from tests.runtime.startup.seating import on, seated, traffic
