@@ -63,6 +63,8 @@ def claim_gpu(group: Group | None = None, timeout: float = DEFAULT_TIMEOUT) -> P
     if taken < group.size:
         # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
         os.environ["NCCL_HOSTID"] = f"synth-rank-{group.rank}"
+        # Over sockets, schedules of several steps run faster than with NCCL's pieces of 128 KiB.
+        os.environ.setdefault("NCCL_P2P_NET_CHUNKSIZE", str(512 << 10))
         if len(set(hosts)) == 1:
             os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     card = runtime.getDeviceProperties(device.id)["name"].decode()
