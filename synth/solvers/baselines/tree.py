@@ -51,15 +51,6 @@ def _binary_tree(nodes: int) -> tuple[Ints, Ints]:
     return parent, depth
 
 
-def two_trees_from(home: int, machines: int) -> tuple[Ints, Ints]:
-    """Parents and depths, of shape (2, machines): `home` feeds two trees over the other machines."""
-    parent, depth = _binary_tree(machines - 1)
-    other, shift = (np.arange(machines) - home - 1) % machines, np.arange(2)[:, None]
-    node = (other - shift) % (machines - 1)
-    above = ((parent[node] + shift) % (machines - 1) + home + 1) % machines
-    return np.where(node == 0, home, above), np.where(other == machines - 1, 0, depth[node] + 1)
-
-
 def _two_trees(machines: int) -> tuple[Ints, Ints]:
     """The second is the first moved on by one machine, which turns even nodes into odd ones."""
     parent, depth = _binary_tree(machines)
@@ -68,15 +59,26 @@ def _two_trees(machines: int) -> tuple[Ints, Ints]:
     return (parent[node] + shift) % machines, depth[node]
 
 
+def two_trees_from(home: int, machines: int) -> tuple[Ints, Ints]:
+    """Parents and depths, of shape (2, machines): `home` feeds two trees over the other machines."""
+    parent, depth = _two_trees(machines - 1)
+    others = (home + 1 + np.arange(machines - 1)) % machines
+    above, below = np.full((2, machines), home), np.zeros((2, machines), np.int64)
+    above[:, others], below[:, others] = np.where(depth == 0, home, others[parent]), depth + 1
+    return above, below
+
+
 def _channels(layout: Layout, collective: Collective, channels: int) -> Iterator[Table]:
     machines, root = len(layout.machines), collective.root
     tree, lane = np.divmod(np.arange(min(2, machines) * channels), channels)
     outlets, inlets = gates(layout)
     owner = inlets.at(lane, tree) if root is None else np.full(len(lane), root)
+    if root is None or machines == 1:
+        parent, depth = _two_trees(machines)
+    else:
+        parent, depth = two_trees_from(int(layout.machine_of[root]), machines)
 
     def across(home: Ints, network: Network) -> tuple[Ints, Ints]:
-        is_fed = root is not None and machines > 1
-        parent, depth = two_trees_from(int(home[0]), machines) if is_fed else _two_trees(machines)
         return parent[tree], depth[tree]
 
     ring = np.arange(len(lane)) if machines == 1 else lane * 2 + tree

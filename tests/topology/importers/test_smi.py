@@ -100,13 +100,16 @@ def test_a_cut_anywhere_is_refused_or_loses_no_link(length):
         "gpus: [GPU0, GPU1]\n",
         each_line(DGX1, "# {}") + "machine: dgx1\n",
         '{"description": "GPU0 X <system >"}',
-        "SwitchName=s0 Nodes=gpu[0-3]\n",
-        'Ca 1 "H-01" # "gpu0 mlx5_0"\n',
-        "",
     ],
 )
+def test_our_own_form_may_quote_another(text):
+    assert is_own_form(text)
+
+
+@pytest.mark.parametrize("text", ["SwitchName=s0 Nodes=gpu[0-3]\n", 'Ca 1 "H-01" # "gpu0 mlx5_0"\n', ""])
 def test_other_formats_are_not_claimed(text):
-    assert is_own_form(text) or flat(text) is None
+    assert not is_own_form(text)
+    assert flat(text) is None
 
 
 @pytest.mark.parametrize(
