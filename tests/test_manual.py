@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "schedules" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NEEDS_GPUS = re.compile(r"claim_gpu|synth\.torch|comm\.tune|--detect|--backend nccl")
 QUICKLY = 0.3  # seconds of search: the commands are under test, not the schedules
+PATIENTLY = 20  # for a forced method, which has no baseline to fall back on when the machine is busy
 
 HOSTS = [f"gpu{number:02}" for number in range(1, 9)]
 GIVEN = {
@@ -43,9 +44,11 @@ def test_the_examples_run(page, command, tmp_path, monkeypatch):
         (tmp_path / name).write_text(text)
     (tmp_path / "allreduce.json").write_bytes((ROOT / "schedules" / "dgx1-allreduce.json").read_bytes())
     solve = synth.solve
-    monkeypatch.setattr(
-        synth, "solve", lambda *a, **k: solve(*a, **k | {"time_limit": QUICKLY}), raising=False
-    )
+
+    def limited(*arguments, **options):
+        return solve(*arguments, **options | {"time_limit": PATIENTLY if options.get("method") else QUICKLY})
+
+    monkeypatch.setattr(synth, "solve", limited, raising=False)
     for language, text in blocks(page):
         if language == "yaml" and (named := re.match(r"# (\S+\.yaml)\n", text)):
             (tmp_path / named[1]).write_text(text)
