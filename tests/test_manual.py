@@ -12,7 +12,7 @@ from tests.topology.importers import machines
 from tests.topology.test_fabric import discovered
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "schedules" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "schedules" / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 NEEDS_GPUS = re.compile(r"claim_gpu|synth\.torch|comm\.tune|--detect|--emulate|--backend nccl")
 QUICKLY = 0.3  # seconds of search: the commands are under test, not the schedules
 PATIENTLY = 20  # for a forced method, which has no baseline to fall back on when the machine is busy
@@ -82,4 +82,4 @@ def test_the_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in PAGES[2:] if f"(docs/{page.name}" not in readme] == []
+    assert [page.name for page in PAGES[2:] if f"({page.relative_to(ROOT)}" not in readme] == []
