@@ -18,6 +18,7 @@ _HOMES = {
     "bound": "synth.solvers.bounds",
     "benchmark": "synth.bench.launch",
     "calibrate": "synth.bench.launch",
+    "check": "synth.report.check",
     "exact": "synth.solvers.exact.decide",
     "export": "synth.interop.exporters",
     "exports_to": "synth.interop.msccl.export.files",
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from synth.interop.msccl.importer import import_msccl as import_msccl
     from synth.nccl.advice.request import advise as advise
     from synth.nccl.prediction import predict as predict
+    from synth.report.check import check as check
     from synth.report.write import write_report as write_report
     from synth.schedule.builder import Program as Program
     from synth.schedule.cost import cost as cost

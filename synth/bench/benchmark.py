@@ -59,7 +59,7 @@ class BenchmarkJob:
         return " ".join(given + ["--emulate"] * self.emulate)
 
 
-def _steering_variables() -> dict[str, str]:
+def steering_variables() -> dict[str, str]:
     variables = sorted(os.environ.items())
     return {name: value for name, value in variables if _STEERING.match(name) and not _LEFT_OUT.match(name)}
 
@@ -76,7 +76,7 @@ class Environment:
     emulated: bool = False
     transports: str = ""
     # Taken in the rank's process, whose variables the launcher and `claim_gpu` have set.
-    variables: Mapping[str, str] = field(default_factory=_steering_variables)
+    variables: Mapping[str, str] = field(default_factory=steering_variables)
     date: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
 
     @property
@@ -106,7 +106,8 @@ class Environment:
         turns = "under MPS" if place.mps else "taking turns, without MPS"
         transport = "over sockets"
         if self.backend in ("fused", "mixed"):
-            transport = f"ours through GPU memory and {self.native}'s own over sockets, an unequal comparison"
+            memory = "GPU memory" if self.backend == "fused" else "shared memory"
+            transport = f"ours through {memory} and {self.native}'s own over sockets, an unequal comparison"
         return (
             f"Measured with ranks sharing {gpus} ({place.card}, {turns}), {transport}: "
             "the times say nothing about NVLink or InfiniBand."
@@ -157,7 +158,7 @@ class Benchmark:
             },
             iterations=self.job.iterations,
             correct=self.right,
-            results=modelled_rows(schedules, self.measurements),
+            results=modelled_rows(schedules, self.measurements, environment.variables),
         )
 
     def save(self, path: PathLike) -> None:

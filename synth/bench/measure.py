@@ -21,7 +21,7 @@ from synth.collective import Collective
 from synth.errors import InputError
 from synth.runtime import Communicator, claim_gpu
 from synth.runtime.backends import GPU_BACKENDS
-from synth.runtime.bootstrap.gpus import machine
+from synth.runtime.bootstrap.gpus import Placement, machine
 from synth.runtime.bootstrap.group import Group
 from synth.runtime.buffers import dtype_named
 from synth.runtime.reference import ReferenceData
@@ -50,24 +50,22 @@ def benchmark_on(
         Communicator, group=group, backend=job.backend, timeout=job.timeout, max_blocks=job.max_blocks
     )
     with connect(schedules) as communicator, connect(emulation.rings) if emulation else nullcontext() as ring:
-        used, machines = communicator.backend, count_machines(group, job.timeout)
-        native = None if emulation else used.native  # the library's own sends cannot be paced
-        environment = Environment(
-            communicator.backend_name,
-            native,
-            used.versions(),
-            placement,
-            machines,
-            job.emulate,
-            used.transports,
-        )
-        found = Benchmark(schedules, job, environment, emulation=emulation)
+        found = Benchmark(schedules, job, environment_of(communicator, placement, job), emulation=emulation)
         progress(table.header(found))
         for measurement in measure(communicator, schedules.collective, job, emulation, ring):
             found.measurements.append(measurement)
             progress(table.row(measurement, emulation))
     progress(table.footer(found))
     return found
+
+
+def environment_of(communicator: Communicator, placement: Placement | None, job: BenchmarkJob) -> Environment:
+    """All ranks ask together."""
+    used, machines = communicator.backend, count_machines(communicator.group, job.timeout)
+    native = None if job.emulate else used.native  # the library's own sends cannot be paced
+    return Environment(
+        communicator.backend_name, native, used.versions(), placement, machines, job.emulate, used.transports
+    )
 
 
 def count_machines(group: Group, timeout: float) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
 from synth.bench.results import Measurement, Row, Run
@@ -26,11 +26,13 @@ def modelled_run(schedules: ScheduleSet) -> Run:
     )
 
 
-def modelled_rows(schedules: ScheduleSet, measurements: Sequence[Measurement]) -> list[Row]:
+def modelled_rows(
+    schedules: ScheduleSet, measurements: Sequence[Measurement], env: Mapping[str, str] | None = None
+) -> list[Row]:
     """Each beside the model's figures. The best baseline is known only at the sizes that were solved for."""
     from synth.nccl.prediction import stock_nccl
 
-    nccl = stock_nccl(schedules.topology, schedules.collective)
+    nccl = stock_nccl(schedules.topology, schedules.collective, env)
     solved = {prediction.size: prediction for prediction in schedules.predictions}
     timing, bound = cache(Timing), cache(_bound)
     rows = []

@@ -7,12 +7,15 @@ holds the pickled work, and a pipe through which rank 0 sends its progress, its 
 
 from __future__ import annotations
 
+import faulthandler
 import os
 import pickle
+import signal
 import sys
 import tempfile
+import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
@@ -23,16 +26,17 @@ from synth.errors import InputError, SynthError, diverting_guesses
 from synth.runtime import run_threads
 from synth.runtime.backends import GPU_BACKENDS, check_backend
 from synth.runtime.bootstrap.gpus import count_gpus, sharing, unavailable
-from synth.runtime.bootstrap.group import AUTO, Group
-from synth.runtime.bootstrap.launchers import detect, end_with_the_parent, join, run_processes
+from synth.runtime.bootstrap.group import AUTO, CommunicationError, Group
+from synth.runtime.bootstrap.launchers import detect, end_with_the_parent, join, run_in_stead, run_processes
 from synth.units import check_seconds, format_size
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _COPIES_PER_RANK = 6  # of its largest array
 _WORK, _PIPE = "work", "pipe"
+_MOST_FAILURES = 3
 
 _Result = TypeVar("_Result")
-Listener: TypeAlias = Callable[[str], None]
+Listener: TypeAlias = Callable[[Any], None]
 
 
 class Ranks(NamedTuple):
@@ -96,33 +100,64 @@ class Ranks(NamedTuple):
             return on_rank(join(self.timeout))
         if self.backend == "numpy":
             return run_threads(count, on_rank)[0]
-        return self._in_processes(count, work, listener)
+        result: _Result = self._in_processes(count, work, listener, {})
+        return result
+
+    def run_apart(
+        self,
+        count: int,
+        work: Callable[[Group, Listener], object],
+        progress: Listener,
+        variables: Mapping[str, str],
+        patience: float,
+    ) -> None:
+        """Like `run`, but always in new processes with these `variables`, so that they may crash or hang.
+
+        A rank that tells its listener nothing for `patience` seconds is ended, and its error shows where it
+        was. A launcher's ranks all raise, or none, and can then go on.
+        """
+        if not self.joining:
+            self._in_processes(count, work, progress, variables, patience)
+            return
+        group, failure = join(self.timeout), None
+        started = time.monotonic()
+        try:
+            self._in_processes(count, work, progress, variables, patience)
+        except SynthError as error:
+            failure = [time.monotonic() - started, str(error)]
+        # The earliest failures are the likeliest causes.
+        if failures := sorted(filter(None, group.exchange(failure, "end its work", patience + self.timeout))):
+            raise CommunicationError("\n".join(message for _, message in failures[:_MOST_FAILURES]))
 
     def _in_processes(
-        self, count: int, work: Callable[[Group, Listener], _Result], progress: Listener
-    ) -> _Result:
-        # The ranks are all here, so gloo need not listen on a network.
-        on_cpus = {"GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", _LOOPBACK)}
-        with (
-            tempfile.TemporaryDirectory(prefix="synth-") as folder,
-            sharing(count, 1 if self.one_gpu else None)
-            if self.on_gpus
-            else nullcontext(on_cpus) as environment,
-            ThreadPoolExecutor(1) as pool,
-        ):
-            Path(folder, _WORK).write_bytes(pickle.dumps((self, work), pickle.HIGHEST_PROTOCOL))
+        self,
+        count: int,
+        work: Callable[[Group, Listener], object],
+        progress: Listener,
+        variables: Mapping[str, str],
+        patience: float = 0,
+    ) -> Any:
+        with tempfile.TemporaryDirectory(prefix="synth-") as folder, ThreadPoolExecutor(1) as pool:
+            Path(folder, _WORK).write_bytes(pickle.dumps((self, work, patience), pickle.HIGHEST_PROTOCOL))
             os.mkfifo(pipe := Path(folder, _PIPE))
             heard = pool.submit(_listen, pipe, progress)
             # Held open, so that the pipe ends when the ranks have, whether or not rank 0 ever opened it.
             with pipe.open("wb"):
                 try:
-                    run_processes(count, [sys.executable, "-m", __name__, folder], environment)
+                    self._start(count, [sys.executable, "-m", __name__, folder], variables)
                 except SynthError:
                     if heard.done():
                         heard.result()  # if `progress` has raised, that is what broke rank 0's pipe
                     raise
-            result: _Result = heard.result()
-            return result
+            return heard.result() if self.leading else None
+
+    def _start(self, count: int, command: list[str], variables: Mapping[str, str]) -> None:
+        if self.joining:
+            return run_in_stead(command, variables)
+        # The ranks are all here, so gloo need not listen on a network.
+        on_cpus = nullcontext({"GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", _LOOPBACK)})
+        with sharing(count, 1 if self.one_gpu else None) if self.on_gpus else on_cpus as environment:
+            return run_processes(count, command, {**environment, **variables})
 
 
 def _launched(backend: str | None) -> bool:
@@ -135,7 +170,7 @@ def _launched(backend: str | None) -> bool:
     return True
 
 
-def _ignore(text: str) -> None:
+def _ignore(news: object) -> None:
     pass
 
 
@@ -150,15 +185,26 @@ def _listen(pipe: Path, progress: Listener) -> Any:
 
 def _be_a_rank(folder: Path) -> None:
     end_with_the_parent()
-    ranks, work = pickle.loads((folder / _WORK).read_bytes())
+    ranks, work, patience = pickle.loads((folder / _WORK).read_bytes())
+    if patience:
+        os.dup2(2, 1)  # NCCL explains its errors on standard output
+        faulthandler.enable()
+        # The signal's own action ends even a process that is stuck in a library, or in exiting.
+        faulthandler.register(signal.SIGALRM, chain=True)
+
+    def show_life(news: object = None) -> None:
+        signal.setitimer(signal.ITIMER_REAL, patience)
+
+    show_life()
     check_backend(ranks.backend)
     group = join(ranks.timeout)
     if group.rank:
-        work(group, _ignore)
+        work(group, show_life)
         return
     with (folder / _PIPE).open("wb") as pipe:
 
         def send(kind: str, content: object) -> None:
+            show_life()
             pipe.write(pickle.dumps((kind, content), pickle.HIGHEST_PROTOCOL))
             pipe.flush()
 

@@ -12,7 +12,7 @@ from typer import Argument, Option
 from synth.cli import options
 from synth.cli.output import counted, print_json, print_table
 from synth.errors import InputError
-from synth.units import format_bandwidth, format_time
+from synth.units import format_time
 
 if TYPE_CHECKING:
     from synth.topology.graph import Link, Topology
@@ -113,13 +113,9 @@ def _print_summary(topology: Topology, uplinks: list[dict[str, Any]]) -> None:
 
 
 def _print_links(kinds: list[list[Link]]) -> None:
-    rows = []
-    for alike in kinds[:_KINDS_SHOWN]:
-        tail, head, bandwidth, latency, overhead, one_way, kind, efficiency = alike[0]
-        delivered = f" {kind}, {efficiency:.0%} delivered" * (efficiency < 1)
-        figures = format_bandwidth(bandwidth) + delivered, format_time(latency), format_time(overhead)
-        rows.append((len(alike), *figures, f"{tail} {'->' if one_way else '<->'} {head}"))
-    print_table(rows, ("links", "bandwidth", "latency", "overhead", "such as"), range(4))
+    from synth.report.summary import LINK_TITLES, link_cells
+
+    print_table(map(link_cells, kinds[:_KINDS_SHOWN]), LINK_TITLES, range(4))
     if len(kinds) > _KINDS_SHOWN:
         print(f"and {counted(len(kinds) - _KINDS_SHOWN, 'slower kind')}; --flat lists every link.")
 

@@ -155,13 +155,15 @@ def allowed_choices(job: Job, topology: Topology) -> list[Variant]:
     return allowed
 
 
-def stock_nccl(topology: Topology, collective: Collective) -> NcclPrediction | None:
+def stock_nccl(
+    topology: Topology, collective: Collective, env: Mapping[str, str] | None = None
+) -> NcclPrediction | None:
     """To put beside our own figures. None where NCCL cannot run, or the file says nothing of its hardware."""
     if not topology.kind.any() or collective.custom or not collective.moves:
         return None
     try:
-        return predict(topology, collective)
-    except NoRingError:
+        return predict(topology, collective, env=env)
+    except (NoRingError, InputError):  # the variables may leave it no way to run
         return None
 
 

@@ -9,8 +9,10 @@ from synth.topology.graph import Link, Topology
 from synth.topology.groups import groups_of
 from synth.topology.routes import routable
 from synth.topology.source import catalog, read_source
+from synth.units import format_bandwidth, format_time
 
 _MOST_RANKS_ROUTED = 4096
+LINK_TITLES = "links", "bandwidth", "latency", "overhead", "such as"
 
 
 class CatalogEntry(NamedTuple):
@@ -45,3 +47,11 @@ def summarize(topology: Topology) -> TopologySummary:
     relayed = pairs - int(routable(topology).sum()) if topology.ranks <= _MOST_RANKS_ROUTED else None
     links = [kinds[figures] for figures in sorted(kinds, reverse=True)]
     return TopologySummary(job, groups.members.tolist() if groups else [], links, pairs, relayed)
+
+
+def link_cells(alike: list[Link]) -> tuple[str, ...]:
+    """Under `LINK_TITLES`, for links with the same figures."""
+    tail, head, bandwidth, latency, overhead, one_way, kind, efficiency = alike[0]
+    delivered = f" {kind}, {efficiency:.0%} delivered" * (efficiency < 1)
+    figures = format_bandwidth(bandwidth) + delivered, format_time(latency), format_time(overhead)
+    return str(len(alike)), *figures, f"{tail} {'->' if one_way else '<->'} {head}"

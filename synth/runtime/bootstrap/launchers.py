@@ -205,31 +205,49 @@ def run_processes(ranks: int, command: Sequence[str], environment: Mapping[str, 
     The ranks meet at a Unix socket in a private folder. If one fails, the others are ended, and the error
     holds what it wrote to standard error. Their standard input ends when this process does, however it ends.
     """
-    with _exit_on_sigterm(), tempfile.TemporaryDirectory(prefix="synth-") as name, ExitStack() as stack:
-        folder = Path(name)
+    with tempfile.TemporaryDirectory(prefix="synth-") as folder:
         shared = {
             "NCCL_SOCKET_IFNAME": "lo",
             **os.environ,
             **(environment or {}),
             "SYNTH_RANKS": str(ranks),
-            "SYNTH_RENDEZVOUS": str(folder / "rendezvous"),
+            "SYNTH_RENDEZVOUS": str(Path(folder, "rendezvous")),
         }
-        logs = [folder / f"{rank}.log" for rank in range(ranks)]
+        _run(command, {rank: shared | {"SYNTH_RANK": str(rank)} for rank in range(ranks)})
+
+
+def run_in_stead(command: Sequence[str], environment: Mapping[str, str]) -> None:
+    """The same for a launcher's ranks, which have joined. Each runs `command`, which takes its rank.
+
+    The new ranks meet where these did, since nobody listens there any more.
+    """
+    launch = detect()
+    assert launch
+    if launch.rank == 0 and isinstance(launch.meeting.listen_on, str):
+        Path(launch.meeting.listen_on).unlink(missing_ok=True)
+    _run(command, {launch.rank: {**os.environ, **environment}})
+
+
+def _run(command: Sequence[str], environments: Mapping[int, Mapping[str, str]]) -> None:
+    with _exit_on_sigterm(), ExitStack() as stack:
+        logs = [stack.enter_context(tempfile.TemporaryFile("w+", errors="replace")) for _ in environments]
         processes: list[subprocess.Popen[bytes]] = []
         stack.callback(_end, processes)
-        for rank, log in enumerate(logs):
-            with log.open("wb") as errors:
-                own = shared | {"SYNTH_RANK": str(rank)}
-                processes.append(subprocess.Popen(command, env=own, stdin=subprocess.PIPE, stderr=errors))
+        for own, log in zip(environments.values(), logs, strict=True):
+            processes.append(subprocess.Popen(command, env=own, stdin=subprocess.PIPE, stderr=log))
         failed = _first_to_fail(processes)
-        said = logs[failed or 0].read_text(errors="replace")
+        logs[failed or 0].seek(0)
+        said = logs[failed or 0].read()
         if failed is None:
             sys.stderr.write(said)
             return
         status = processes[failed].returncode
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        how = "hung" if status == -signal.SIGALRM else how
         kind = InputError if status == _BAD_INPUT else CommunicationError
-        raise kind(f"rank {failed} {how}" + (f":\n{said.strip()}" if said.strip() else ""))
+        raise kind(
+            f"rank {list(environments)[failed]} {how}" + (f":\n{said.strip()}" if said.strip() else "")
+        )
 
 
 def end_with_the_parent() -> None:
