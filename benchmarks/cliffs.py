@@ -1,4 +1,4 @@
-"""Large irregular clusters: the table of docs/performance.md. It exits 1 on a missed target.
+"""Large irregular clusters, for docs/results.md. It exits 1 on a missed target.
 
     python benchmarks/cliffs.py [WORD]
 

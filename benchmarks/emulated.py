@@ -1,4 +1,4 @@
-"""Whether the kernel delivers the modelled time, on emulated links: the table of docs/emulation.md.
+"""Whether the kernel delivers the modelled time, on emulated links, for docs/results.md.
 
 Each cell has the measured time over the modelled one, and over that of the best ring run the same way. It
 exits 1 if they are above 1.10 or 1.02, if a result is wrong, or if a run beats the limit.

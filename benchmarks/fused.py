@@ -1,4 +1,4 @@
-"""The fused backend beside NCCL, with ranks sharing one GPU: the table of docs/fused.md.
+"""The fused backend beside NCCL, with ranks sharing one GPU, for docs/results.md.
 
 Ordinary arrays, out of place, in a CUDA graph, with the schedules for GPUs on one switch. It exits 1 if a
 collective is slower than NCCL, plain or on registered windows; if an allreduce is slower than vLLM's on an

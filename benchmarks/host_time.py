@@ -1,4 +1,4 @@
-"""Eager calls, in which the host's time counts, with ranks sharing one GPU: the table of docs/training.md.
+"""Eager calls, in which the host's time counts, with ranks sharing one GPU, for docs/results.md.
 
 `dist.all_reduce` through the "synth" process group, tuned as by default, and through stock NCCL: the median
 of 7 bursts of 200 calls, on the slowest rank. It exits 1 if ours is the slower, or if the first call of a

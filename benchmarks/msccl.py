@@ -1,4 +1,4 @@
-"""Export ready-made schedules for 1 GiB, import them again and run them. Prints the figures of docs/msccl.md.
+"""Export ready-made schedules for 1 GiB, import them again and run them. For docs/results.md.
 
     python benchmarks/msccl.py
 

@@ -1,4 +1,4 @@
-"""How good the schedules are and how long they take to find. Prints the table of docs/performance.md.
+"""How good the schedules are and how long they take to find. Prints a table for docs/results.md.
 
     python benchmarks/quality.py
 

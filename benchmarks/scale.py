@@ -1,4 +1,4 @@
-"""How synthesis grows with the cluster: the table of docs/performance.md. It exits 1 on a missed target.
+"""How synthesis grows with the cluster, for docs/results.md. It exits 1 on a missed target.
 
     python benchmarks/scale.py [--growth]
 

@@ -1,4 +1,4 @@
-"""How long whole `synth solve` commands take, for docs/performance.md. It exits 1 on a missed target.
+"""How long whole `synth solve` commands take, for docs/results.md. It exits 1 on a missed target.
 
     python benchmarks/speed.py
 

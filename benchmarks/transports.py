@@ -1,4 +1,4 @@
-"""The mixed backend beside NCCL where there is no peer access, with 8 ranks sharing one GPU: docs/fused.md.
+"""The mixed backend beside NCCL without peer access, with 8 ranks sharing one GPU, for docs/results.md.
 
     --rig host      all pairs go through host memory, over the card's real PCIe link
     --rig 2x4, 4x2  so many machines of so many ranks, with NCCL's loopback sockets between them

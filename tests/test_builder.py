@@ -7,9 +7,8 @@ import synth
 from tests.runtime.reference import assert_executes
 from tests.topologies import GB, US, ring, switch
 
-EXAMPLES = re.findall(
-    r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/programs.md").read_text(), re.S
-)
+PAGE = (Path(__file__).parents[1] / "docs/reference/solving.md").read_text()
+EXAMPLES = re.findall(r"```python\n(.*?)```", PAGE.partition("## Algorithms by hand")[2], re.S)
 
 
 def test_the_documented_ring_takes_the_textbook_time():

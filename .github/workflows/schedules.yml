@@ -1,4 +1,4 @@
-# Tracks the modelled quality of schedules. It needs no GPU. docs/reports.md says how to adapt it.
+# Tracks the modelled quality of schedules. It needs no GPU. docs/guides/ci.md says how to adapt it.
 name: schedules
 
 on: [push, pull_request]

@@ -1,4 +1,4 @@
-"""The tables of docs/testbed.md. It needs root, takes a quarter of an hour, and exits 1 on a missed target.
+"""Shaped links, for docs/results.md. It needs root, takes 12 minutes, and exits 1 on a missed target.
 
 python -m benchmarks.testbed [CASE...]
 """

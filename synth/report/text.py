@@ -244,9 +244,11 @@ def verdict(comparison: Comparison) -> str:
     if not count:
         return "Nothing was compared: no time in these results has a counterpart in the baseline."
     if regressions:
-        return f"Failed: {regressions} of {count} times {'is' if regressions == 1 else 'are'} {beyond}."
+        share = f"{regressions} of {count} times" if count > 1 else "the time"
+        return f"Failed: {share} {'is' if regressions == 1 else 'are'} {beyond}."
     apart = f" Another {len(comparison.gaps)} could not be compared." * bool(comparison.gaps)
-    return f"Passed: none of {count} times is {beyond}.{apart}"
+    none = f"none of {count} times is" if count > 1 else "the time is not"
+    return f"Passed: {none} {beyond}.{apart}"
 
 
 def cautions(comparison: Comparison) -> list[str]:

@@ -224,5 +224,6 @@ def test_the_published_schema_is_current():
 
 
 def test_the_examples_in_the_manual_load(read):
-    examples = re.findall(r"```yaml\n(.*?)```", (DOCS / "templates.md").read_text(), re.DOTALL)
-    assert [read(example).ranks for example in examples] == [127, 24, 64, 144]
+    templates = (DOCS / "reference" / "topologies.md").read_text().partition("## Templates")[2]
+    examples = re.findall(r"```yaml\n(.*?)```", templates, re.DOTALL)
+    assert [read(example).ranks for example in examples] == [127, 32, 64, 144]
