@@ -22,6 +22,7 @@ from synth.runtime.bootstrap.group import AUTO, DEFAULT_TIMEOUT
 from synth.runtime.bootstrap.schedules import fingerprint
 from synth.schedule.sets import ScheduleSet
 from synth.version import __version__
+from synth.words import counted
 
 # A results file gets passed around, so it takes only the variables that steer the libraries.
 _STEERING = re.compile(r"NCCL_|GLOO_|UCX_|FI_|OMP_NUM_THREADS|CUDA_VISIBLE_DEVICES|CUDA_DEVICE_")
@@ -83,7 +84,7 @@ class Environment:
     def hardware(self) -> str:
         place = self.placement
         processors = f"{place.gpus} x {place.card}" + " under MPS" * place.mps if place else _processor()
-        return f"{processors} in {self.machines} machine{'s' * (self.machines > 1)}"
+        return f"{processors} in {counted(self.machines, 'machine')}"
 
     @property
     def label(self) -> str:

@@ -10,8 +10,9 @@ from typer import Argument, Option
 
 import synth
 from synth.cli import options
-from synth.cli.output import counted, print_json, print_table
+from synth.cli.output import print_json, print_table
 from synth.units import format_bandwidth, format_size, format_time
+from synth.words import counted
 
 if TYPE_CHECKING:
     from synth.nccl.advice.findings import Advice, DimensionTime

@@ -8,17 +8,10 @@ from typer import Exit, Option
 
 import synth
 from synth.cli import options
-from synth.cli.output import (
-    counted,
-    counts,
-    heading,
-    interruptible,
-    print_json,
-    print_table,
-    subject,
-)
+from synth.cli.output import counts, heading, interruptible, print_json, print_table, subject
 from synth.errors import prefixed
 from synth.units import check_time_limit, format_bandwidth, format_size, format_time, parse_size
+from synth.words import counted
 
 if TYPE_CHECKING:
     from synth.solvers.exact.decide import Answer, Front

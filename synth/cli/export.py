@@ -12,10 +12,11 @@ from typer import Option
 
 import synth
 from synth.cli import options
-from synth.cli.output import counted, heading, print_json, print_table
+from synth.cli.output import heading, print_json, print_table
 from synth.errors import InputError
 from synth.interop import exporters
 from synth.units import format_size
+from synth.words import counted
 
 _FEWEST_MULTIPROCESSORS = 80  # of a V100
 _SEVERAL_FILES = "msccl", "nccl-graph"

@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from synth.units import format_size, format_time
+from synth.words import counted
 
 if TYPE_CHECKING:
     from synth.collective import Collective
@@ -48,10 +49,6 @@ def print_table(
         console.print(table)
     for line in capture.get().splitlines():
         print(line.rstrip())
-
-
-def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count} {noun if count == 1 else plural or noun + 's'}"
 
 
 def heading(topology: Topology, collective: Collective) -> str:

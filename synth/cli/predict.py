@@ -8,8 +8,9 @@ from typer import Option
 
 import synth
 from synth.cli import options
-from synth.cli.output import counted, heading, print_json, print_table, subject
+from synth.cli.output import heading, print_json, print_table, subject
 from synth.units import format_bandwidth, format_size, format_time
+from synth.words import counted
 
 if TYPE_CHECKING:
     from synth.nccl.prediction import NcclPrediction

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from synth.cli import options
-from synth.cli.output import counted, print_json, print_table
+from synth.cli.output import print_json, print_table
 from synth.errors import InputError
 from synth.units import format_time
+from synth.words import counted
 
 if TYPE_CHECKING:
     from synth.topology.graph import Link, Topology

@@ -9,8 +9,9 @@ from typer import Argument, Option
 
 import synth
 from synth.cli import options
-from synth.cli.output import counted, heading, print_json
+from synth.cli.output import heading, print_json
 from synth.errors import SynthError
+from synth.words import counted
 
 if TYPE_CHECKING:
     from synth.interop.msccl.check import Checked

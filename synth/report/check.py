@@ -25,6 +25,7 @@ from synth.runtime.startup.location import own_machine
 from synth.topology.flat import FlatTopology, flat_form
 from synth.topology.graph import Topology
 from synth.version import __version__
+from synth.words import counted
 
 # The schedules are solved for powers of 4, so the bound is known there.
 _FULL = ("allreduce", "allgather", "alltoall"), (4 << 10, 1 << 20, 64 << 20)
@@ -123,7 +124,7 @@ class CheckReport:
         if topology := self._topology:
             model = topology.traits.gpu or "of an unknown model"
             access = "" if topology.traits.peer_access else ", without peer access over PCIe"
-            yield f"Detected topology: {topology.ranks} GPU{'s' * (topology.ranks > 1)} ({model}){access}"
+            yield f"Detected topology: {counted(topology.ranks, 'GPU')} ({model}){access}"
             if kinds := summarize(topology).links:
                 yield from _aligned([LINK_TITLES, *map(link_cells, kinds[:_MOST_LINES])])
         else:

@@ -9,6 +9,7 @@ from typing import Protocol, TypeAlias, TypeVar
 from synth.interop.msccl.algorithm import READING, SENDING, WRITING, Algorithm, Finding, Memory, sizes
 from synth.interop.msccl.ordering import Event
 from synth.interop.msccl.targets import COLLECTIVES
+from synth.words import listed
 
 Symbol = TypeVar("Symbol")
 
@@ -208,8 +209,7 @@ def _describe(offset: int, contributors: int) -> str:
     ranks = [str(rank) for rank in range(contributors.bit_length()) if contributors >> rank & 1]
     if len(ranks) == 1:
         return f"i[{offset}] of GPU {ranks[0]}"
-    more = f" and {len(ranks) - _RANKS_SHOWN} more" * (len(ranks) > _RANKS_SHOWN)
-    return f"the sum of i[{offset}] over GPUs {', '.join(ranks[:_RANKS_SHOWN])}{more}"
+    return f"the sum of i[{offset}] over GPUs {listed(ranks, _RANKS_SHOWN)}"
 
 
 def _pairing(event: Event) -> str:

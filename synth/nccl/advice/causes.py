@@ -16,10 +16,10 @@ from synth.nccl.advice.setup import Handicap, Setup
 from synth.nccl.algorithms import FITTED
 from synth.nccl.environment import Distance
 from synth.nccl.hosts import Ends, cables_of
-from synth.topology.importers.assumptions import listed
 from synth.topology.importers.hardware import PcieLink
 from synth.topology.kinds import KINDS, MODELS, family_of
 from synth.units import format_bandwidth
+from synth.words import listed
 
 _DOUBLED = 2  # every channel is, so this many on one NIC are one
 

@@ -22,8 +22,8 @@ from synth.nccl.hosts import Ends, Folder, adapter_of, cables_of, exports, local
 from synth.nccl.packing import at_least, busiest, packed, rail_seconds
 from synth.nccl.prediction import widest
 from synth.topology.graph import Topology
-from synth.topology.importers.assumptions import listed
 from synth.topology.routes import cut_off
+from synth.words import counted, listed
 
 NOTICEABLE = 1.02  # a smaller gain is no reason to change one more thing
 _MOST_LEVELS = 3  # of slowness, up to which NICs or machines are left out
@@ -289,5 +289,5 @@ def repair(setup: Setup, faults: Sequence[Fault], before: Sequence[Topology]) ->
     needed = [str(fault) for place in places for fault in place]
     notes = [f"{text[0].upper()}{text[1:]}." for text in needed[:_MOST_NAMED]]
     notes += [f"There are {len(needed) - _MOST_NAMED} more."] * (len(needed) > _MOST_NAMED)
-    title = "Mend 1 link" if len(needed) == 1 else f"Mend {len(needed)} links"
+    title = f"Mend {counted(len(needed), 'link')}"
     yield Fix("repair", title, lambda one: replace(one, topology=best.topology, rings=None), notes=notes)

@@ -34,10 +34,10 @@ from synth.nccl.logs import Line, Log, is_saved, read_log, read_saved
 from synth.topology.flat import FlatTopology
 from synth.topology.graph import Topology, keeping
 from synth.topology.groups import groups_of
-from synth.topology.importers.assumptions import listed
 from synth.topology.load import shaped, source_and_changes
 from synth.topology.template.cluster import CabledCluster
 from synth.units import check_seconds, format_time, positive_size
+from synth.words import listed
 
 COLLECTIVE, SIZE = "allreduce", 1 << 30
 _MOST_LOG_BYTES = 256 << 20

@@ -13,6 +13,7 @@ from synth.arrays import Ints, bucketed
 from synth.solvers.bounds.bottleneck import abridged
 from synth.topology.graph import Topology
 from synth.topology.islands import islands, nearest_part
+from synth.words import counted
 
 _MOST_GPUS_UNFOLDED = 12  # of a topology that does not list its machines
 _MOST_UNFOLDED = 4
@@ -83,7 +84,7 @@ def diagrams(topology: Topology, marked: Ints) -> list[Diagram]:
     for names in groups:
         devices = [device for name in names for device in machines[name]]
         gpus = sum(device < topology.ranks for device in devices)
-        label = f"{_counted(names, 'machines')}\n{gpus} GPU{'s' * (gpus != 1)}"
+        label = f"{_counted(names, 'machines')}\n{counted(gpus, 'GPU')}"
         node = Node(label, "machine", odd=names[0] not in kinds[0])
         parts.append(_Part(node, devices, len(names), "machine"))
     found = [_diagram("The cluster", parts + _folded(topology, fabric, parts, outer), outer)]

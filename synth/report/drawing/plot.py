@@ -16,6 +16,7 @@ from synth.report.drawing.marks import COLOURS, PIXELS_PER_INCH, TEXT_SIZE, Draw
 from synth.solvers.bounds import bound
 from synth.topology.graph import Topology
 from synth.topology.groups import physical
+from synth.words import counted
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -29,8 +30,8 @@ _POINTS = 72 / PIXELS_PER_INCH  # in a pixel
 _DOTS_PER_INCH, _MOST_DOTS = 110, 6000
 
 
-def plot_topology(topology: Topology, path: PathLike, collective: str = "allreduce") -> None:
-    """Draw to an .svg, .png or .pdf file, with the links that limit `collective` marked."""
+def plot_topology(topology: Topology, path: PathLike) -> None:
+    """Draw to an .svg, .png or .pdf file, with the links that limit an allreduce marked."""
     suffix = Path(path).suffix.lower()
     if suffix not in _FORMATS:
         raise InputError(
@@ -43,8 +44,8 @@ def plot_topology(topology: Topology, path: PathLike, collective: str = "allredu
 
     with matplotlib.rc_context(_STYLE):
         job = physical(topology)
-        title = f"{job.name}: {job.ranks} GPU{'s' * (job.ranks > 1)}"
-        figure = _figure(title, draw_limit(bound(topology, collective)))
+        title = f"{job.name}: {counted(job.ranks, 'GPU')}"
+        figure = _figure(title, draw_limit(bound(topology, "allreduce")))
         resolution = min(_DOTS_PER_INCH, _MOST_DOTS / figure.get_size_inches().max())
         with replacing(path) as file:
             figure.savefig(file, format=suffix[1:], dpi=resolution)

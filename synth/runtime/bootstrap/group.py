@@ -7,12 +7,14 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from synth.errors import SynthError
+from synth.words import listed
 
 AUTO = "auto"
 """In place of a backend's name: the group's own, or else the best that the GPUs allow."""
 
 DEFAULT_TIMEOUT = 300.0
 _MOST_SECONDS_BETWEEN_BEATS = 1.0
+_MOST_RANKS_NAMED = 16
 
 
 class CommunicationError(SynthError):
@@ -95,6 +97,5 @@ def _kinds(error: type[SynthError]) -> dict[str, type[SynthError]]:
     return below | {error.__name__: error}
 
 
-def name_ranks(ranks: list[int], most: int = 16) -> str:
-    more = f" and {len(ranks) - most} more" if len(ranks) > most else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:most]))}{more}"
+def name_ranks(ranks: list[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {listed(ranks, _MOST_RANKS_NAMED)}"

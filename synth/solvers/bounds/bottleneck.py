@@ -25,6 +25,7 @@ from synth.arrays import Bools, Floats, Ints, bucketed, frozen
 from synth.topology.graph import Topology
 from synth.topology.routes import MOST_RANKS_ROUTED_WHOLE, all_routes
 from synth.units import format_bandwidth
+from synth.words import counted
 
 _MOST_NAMES = 4
 _MOST_FINDINGS = 4
@@ -186,7 +187,7 @@ def findings(topology: Topology, bottleneck: Bottleneck) -> list[CutSummary]:
     groups = sorted(alike.items(), key=lambda group: group[1][0].bandwidth)
     found = [_finding(topology, direction, cuts) for (direction, _), cuts in groups[:_MOST_FINDINGS]]
     if others := sum(len(cuts) for _, cuts in groups[_MOST_FINDINGS:]):
-        found.append(CutSummary(f"and {others} more {'cut' if others == 1 else 'cuts'}", ""))
+        found.append(CutSummary(f"and {counted(others, 'more cut')}", ""))
     return found
 
 

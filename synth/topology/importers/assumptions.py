@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
 from typing import Annotated, Literal, TypeAlias, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
@@ -113,9 +112,3 @@ def guess(source: str, text: str, override: str) -> None:
 def tell(source: str, text: str) -> None:
     """Report a guess that no key of `--assume` overrides. The message names the remedy."""
     warnings.warn(f"{source}: {text}", GuessWarning, stacklevel=2)
-
-
-def listed(names: Iterable[str], most: int = 9) -> str:
-    """Names for a message, cut short if there are many."""
-    names = list(names)
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

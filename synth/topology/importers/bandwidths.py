@@ -12,13 +12,14 @@ from typing import NamedTuple, TypeAlias
 from synth.errors import InputError
 from synth.topology.flat import FlatTopology
 from synth.topology.importers import nvlink
-from synth.topology.importers.assumptions import Assumptions, listed, tell
+from synth.topology.importers.assumptions import Assumptions, tell
 from synth.topology.importers.clues import named_model
 from synth.topology.importers.hardware import PcieLink
 from synth.topology.importers.inventory import Inventory, PciDevice
 from synth.topology.importers.paste import PairTable, plain, tables
 from synth.topology.kinds import MODELS, GpuModel
 from synth.topology.routes import NEARLY_WIDEST
+from synth.words import listed
 
 FORMAT, DESCRIBES = "the output of p2pBandwidthLatencyTest or nvbandwidth", "machine"
 

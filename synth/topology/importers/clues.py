@@ -6,10 +6,11 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from synth.topology.importers.assumptions import guess, listed
+from synth.topology.importers.assumptions import guess
 from synth.topology.importers.hardware import BY_ARCHITECTURE
 from synth.topology.importers.paste import MOST_DEVICES
 from synth.topology.kinds import GpuModel, model_named
+from synth.words import listed
 
 _MAKER = r"(?:NVIDIA|Tesla|GeForce|Quadro|AMD|Instinct|Radeon)(?![A-Za-z])"
 _PRODUCT = rf"(?:{_MAKER}|[A-Z]\d+\w*-(?:SXM|PCI))[\w ()/:+\[-]{{1,60}}"

@@ -15,12 +15,13 @@ from typing import TypeAlias
 from synth.errors import InputError
 from synth.topology.flat import FlatLink, FlatTopology
 from synth.topology.importers import bandwidths
-from synth.topology.importers.assumptions import Assumptions, guess, listed, tell
+from synth.topology.importers.assumptions import Assumptions, guess, tell
 from synth.topology.importers.clues import listed_products
 from synth.topology.importers.paste import PEER_STATES, PairTable, plain, table_at, tables
 from synth.topology.kinds import MODELS, PEER_KINDS
 from synth.topology.routes import peer_linked, routes
 from synth.units import format_bandwidth
+from synth.words import listed
 
 Ends: TypeAlias = frozenset[str]
 

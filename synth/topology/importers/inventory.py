@@ -15,7 +15,7 @@ from synth.documents import suggestion
 from synth.errors import InputError, prefixed
 from synth.topology.flat import FlatTopology, flat_form, flat_link, usual_uplink
 from synth.topology.graph import Link, Topology
-from synth.topology.importers.assumptions import Assumptions, guess, listed
+from synth.topology.importers.assumptions import Assumptions, guess
 from synth.topology.importers.hardware import C2C_BANDWIDTH, PcieLink, nic_family, usual_nic_speed
 from synth.topology.kinds import PLANNED_SHARE, GpuModel
 from synth.topology.machine import Machine
@@ -23,6 +23,7 @@ from synth.topology.routes import NEARLY_WIDEST, routes
 from synth.topology.template.cluster import Cluster, MachineGroup
 from synth.topology.template.fabrics import BuiltFabric, NvlinkDomains, OneSwitch
 from synth.units import format_bandwidth
+from synth.words import listed
 
 _INTERCONNECT = "interconnect"
 

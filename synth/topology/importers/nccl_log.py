@@ -17,7 +17,7 @@ from synth.documents import MOST_NESTING
 from synth.errors import InputError
 from synth.topology.flat import FlatTopology
 from synth.topology.importers import nccl_xml
-from synth.topology.importers.assumptions import Assumptions, guess, listed, tell
+from synth.topology.importers.assumptions import Assumptions, guess, tell
 from synth.topology.importers.clues import named_model, nic_states
 from synth.topology.importers.hardware import (
     C2C_BANDWIDTH,
@@ -30,6 +30,7 @@ from synth.topology.importers.inventory import nvlink_domain
 from synth.topology.importers.paste import plain
 from synth.topology.importers.xml_tree import Element
 from synth.topology.kinds import MODELS, GpuModel
+from synth.words import listed
 
 FORMAT, DESCRIBES = "NCCL's INFO log", "machine"
 

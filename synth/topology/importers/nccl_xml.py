@@ -17,7 +17,7 @@ from synth.arrays import bucketed
 from synth.errors import InputError
 from synth.topology.flat import FlatTopology
 from synth.topology.importers import nvlink
-from synth.topology.importers.assumptions import Assumptions, NvlinkLayout, guess, listed
+from synth.topology.importers.assumptions import Assumptions, NvlinkLayout, guess
 from synth.topology.importers.clues import named_model, nic_states
 from synth.topology.importers.foreign import foreign_format
 from synth.topology.importers.hardware import (
@@ -32,6 +32,7 @@ from synth.topology.importers.paste import MOST_DEVICES
 from synth.topology.importers.xml_tree import NCCL_ROOT, Element, parse_xml
 from synth.topology.kinds import KINDS, MODELS, GpuModel
 from synth.units import format_bandwidth
+from synth.words import listed
 
 FORMAT, DESCRIBES = "NCCL's XML", "machine"
 

@@ -10,9 +10,10 @@ from typing import TypeAlias
 
 from synth.errors import InputError
 from synth.topology.graph import Link
-from synth.topology.importers.assumptions import Assumptions, NvlinkLayout, guess, listed, tell
+from synth.topology.importers.assumptions import Assumptions, NvlinkLayout, guess, tell
 from synth.topology.kinds import MODELS, GpuModel
 from synth.units import format_bandwidth
+from synth.words import listed
 
 PairCounts: TypeAlias = Mapping[tuple[str, str], int]
 

@@ -9,13 +9,14 @@ from itertools import product
 from synth.arrays import bucketed
 from synth.topology.flat import FlatTopology
 from synth.topology.importers import nvlink
-from synth.topology.importers.assumptions import Assumptions, guess, listed
+from synth.topology.importers.assumptions import Assumptions, guess
 from synth.topology.importers.clues import NicState, named_model, nic_states
 from synth.topology.importers.hardware import C2C_BANDWIDTH, PcieLink, could_be, nic_family
 from synth.topology.importers.inventory import Inventory, NicPort, PciDevice, cpus_above, usual_slot
 from synth.topology.importers.paste import plain
 from synth.topology.importers.smi_matrix import Matrix, has_rows, parse_matrices
 from synth.topology.kinds import MODELS, GpuModel
+from synth.words import listed
 
 FORMAT, DESCRIBES = "the output of nvidia-smi topo -m", "machine"
 

@@ -20,12 +20,13 @@ from synth.documents import suggestion
 from synth.errors import InputError, prefixed
 from synth.topology.flat import FlatTopology
 from synth.topology.graph import Link, Topology
-from synth.topology.importers.assumptions import Assumptions, guess, listed
+from synth.topology.importers.assumptions import Assumptions, guess
 from synth.topology.importers.fabric.hostlist import checked_hosts, expand, natural_order, without_domain
 from synth.topology.importers.fabric.network import Fabric, HostPort
 from synth.topology.kinds import STEP_OVERHEAD, TRUNK_LATENCY
 from synth.topology.machine import Machine, assemble
 from synth.units import format_bandwidth
+from synth.words import listed
 
 _NEVER_NAMED = {"localhost", "ubuntu"}
 

@@ -11,9 +11,9 @@ from pydantic import BeforeValidator, ConfigDict, Field
 
 from synth.documents import Document, Form, KeyPath, as_list
 from synth.files import COLOUR
-from synth.topology.importers.assumptions import listed
 from synth.topology.importers.fabric.network import Fabric, is_around_a_paste
 from synth.topology.importers.fabric.slurm import fabric_from
+from synth.words import listed
 
 FORMAT, DESCRIBES = "Slurm's topology.yaml", "fabric"
 
