@@ -199,8 +199,7 @@ def variables(assignments: list[str] | None) -> dict[str, str]:
 
 def with_shaping(command: Callable[..., None]) -> Callable[..., None]:
     """The command as Typer must see it: with the fields of `Shaping` in place of its parameter `shaping`."""
-    own = dict(inspect.signature(command, eval_str=True).parameters)
-    if not own.pop("shaping", None):
+    if "shaping" not in inspect.signature(command).parameters:
         return command
     shared = inspect.signature(Shaping, eval_str=True).parameters
 
@@ -209,10 +208,16 @@ def with_shaping(command: Callable[..., None]) -> Callable[..., None]:
         shaping = Shaping(**{name: values.pop(name) for name in shared})
         command(shaping=shaping, **values)
 
-    parameters = [*own.values(), *shared.values()]
-    vars(gathering)["__signature__"] = inspect.Signature(parameters)
-    gathering.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    extend(gathering, "shaping", shared.values())
     return gathering
+
+
+def extend(command: Callable[..., None], replaced: str, added: Iterable[inspect.Parameter]) -> None:
+    """Typer then sees the `added` parameters, and not the `replaced` one."""
+    own = inspect.signature(command, eval_str=True).parameters
+    parameters = [*(parameter for name, parameter in own.items() if name != replaced), *added]
+    vars(command)["__signature__"] = inspect.Signature(parameters)
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
 
 
 check_output = partial(files.check_output, option="-o")

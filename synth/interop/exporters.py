@@ -2,7 +2,7 @@
 
 An exporter is a module, listed in `EXPORTERS`, with a function `write(schedules, output, size)` that takes a
 `ScheduleSet`, an `Output` and bytes or None, and returns `Exported`. Its keyword-only arguments, if it has
-any, are the format's options.
+any, are the format's options. Its entry has all that the command line knows of it.
 """
 
 from __future__ import annotations
@@ -10,9 +10,12 @@ from __future__ import annotations
 import inspect
 import io
 import os
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
+from operator import not_
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from synth.errors import InputError
 from synth.files import PathLike, is_same_file
@@ -23,11 +26,64 @@ if TYPE_CHECKING:
     from synth.schedule.sets import ScheduleSet
     from synth.schedule.table import Schedule
 
+
+class Flag(NamedTuple):
+    """A format's option on the command line. The `metavar` N is a whole number; None, no value."""
+
+    keyword: str
+    spelling: str
+    metavar: str | None
+    help: str
+    read: Callable[[Any], Any] = lambda given: given
+
+
+class Exporter(NamedTuple):
+    """`summary` names a function of a title, the figures and the options. It yields lines and tables."""
+
+    home: str
+    flags: tuple[Flag, ...] = ()
+    summary: str | None = None  # module:function
+    takes_folder: bool = False
+
+
+_MSCCL_FLAGS = (
+    Flag("target", "--target", "RUNTIME", "MSCCL: executor (the default) or msccl."),
+    Flag(
+        "protocol",
+        "--protocol",
+        "NAME",
+        "MSCCL: Simple (the default), LL or LL128.",
+        lambda name: name or "Simple",
+    ),
+    Flag("instances", "--instances", "N", "MSCCL: run N copies, each on 1/N of the data."),
+    Flag(
+        "in_place",
+        "--in-place/--out-of-place",
+        None,
+        "MSCCL: the calls to serve; in place for allreduce only.",
+    ),
+    Flag(
+        "max_size",
+        "--max-size",
+        "SIZE",
+        "MSCCL: leave larger calls to NCCL.",
+        partial(positive_size, "--max-size"),
+    ),
+    Flag("fuse", "--no-fuse", None, "MSCCL: never receive and send in one step; uses fewer channels.", not_),
+)
+_GRAPH_FLAGS = (
+    Flag("by_rank", "--by-rank", None, "NCCL's graphs: name GPUs by rank, as for ranks that share one."),
+)
+
 EXPORTERS = {
-    "table": "synth.interop.table",
-    "msccl": "synth.interop.msccl.export.files",
-    "trace": "synth.interop.trace",
-    "nccl-graph": "synth.interop.nccl_graph",
+    "table": Exporter("synth.interop.table"),
+    "msccl": Exporter(
+        "synth.interop.msccl.export.files", _MSCCL_FLAGS, "synth.interop.msccl.export.summary:summary", True
+    ),
+    "trace": Exporter("synth.interop.trace"),
+    "nccl-graph": Exporter(
+        "synth.interop.nccl_graph", _GRAPH_FLAGS, "synth.interop.nccl_graph:summary", True
+    ),
 }
 
 
@@ -57,7 +113,7 @@ def export(
 
     if not isinstance(to, str) or to not in EXPORTERS:
         raise InputError(f"to: unknown format {to!r}; choose from {', '.join(EXPORTERS)}")
-    write = import_module(EXPORTERS[to]).write
+    write = import_module(EXPORTERS[to].home).write
     known = [one.name for one in inspect.signature(write).parameters.values() if one.kind is one.KEYWORD_ONLY]
     if unknown := [name for name in options if name not in known]:
         raise InputError(f"{unknown[0]}: {to} has no such option; it has {', '.join(known) or 'none'}")

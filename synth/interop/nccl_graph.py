@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from synth.errors import InputError, SynthError
 from synth.interop.output import Exported, Output, one_file
@@ -13,6 +15,7 @@ from synth.nccl.packing import busiest, packed
 from synth.nccl.prediction import groups_on
 from synth.schedule.sets import ScheduleSet
 from synth.topology.groups import physical
+from synth.words import counted
 
 
 def write(schedules: ScheduleSet, output: Output, size: int | None, *, by_rank: bool = False) -> Exported:
@@ -49,3 +52,12 @@ def write(schedules: ScheduleSet, output: Output, size: int | None, *, by_rank: 
         "files": list(map(str, files)),
     }
     return Exported(files, notes, figures)
+
+
+def summary(title: str, figures: dict[str, Any], options: dict[str, Any]) -> Iterator[str]:
+    yield f"{title}: {counted(figures['channels'], 'ring')} for stock NCCL, which runs no other sends"
+    yield (
+        f"They are predicted to carry {figures['ring_gb_per_s']:.4g} GB/s, and those of NCCL's own search "
+        f"{figures['nccl_ring_gb_per_s']:.4g} GB/s."
+    )
+    yield from (f"  {line}" for line in figures["lines"])

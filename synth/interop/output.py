@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, TypeAlias
+from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 from synth.files import replacing
 
@@ -20,6 +20,14 @@ class Exported:
     files: list[Path]
     warnings: list[str]
     figures: dict[str, Any] = field(default_factory=dict)
+
+
+class SummaryTable(NamedTuple):
+    """Part of a format's summary. The columns in `numbers` hold figures."""
+
+    rows: list[list[object]]
+    header: tuple[str, ...]
+    numbers: range
 
 
 def one_file(output: Output, fill: Callable[[BinaryIO], str | None]) -> Exported:

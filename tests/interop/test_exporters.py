@@ -30,7 +30,7 @@ def test_a_format_is_one_file_and_one_line(tmp_path):
     package = shutil.copytree(Path(synth.__file__).parent, tmp_path / "synth")
     (package / "interop" / "counter.py").write_text(COUNTER)
     registry = package / "interop" / "exporters.py"
-    line = '    "count": "synth.interop.counter",\n'
+    line = '    "count": Exporter("synth.interop.counter", (Flag("noun", "--noun", "WORD", "Of what."),)),\n'
     registry.write_text(registry.read_text().replace("EXPORTERS = {\n", "EXPORTERS = {\n" + line))
     synth.save_schedule(synth.load_schedule("dgx1-allgather"), tmp_path / "in.json")
 
@@ -43,6 +43,9 @@ def test_a_format_is_one_file_and_one_line(tmp_path):
 
     said = python("-m", "synth", "export", "in.json", "--to", "count", "--size", "1KiB")
     assert said == ("8 ranks at 1024", "warning: this is only a count\n")
+    assert (
+        python("-m", "synth", "export", "in.json", "--to", "count", "--noun", "GPUs")[0] == "8 GPUs at None"
+    )
     assert "count|table|msccl|trace" in python("-m", "synth", "export", "--help")[0]
     assert "'count'" in python("-m", "synth", "export", "in.json", "--to", "other")[1]
     python("-c", "import synth; synth.export('in.json', 'count', 'out', noun='GPUs')")
