@@ -13,8 +13,9 @@ from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
 from synth.arrays import Bools, frozen
 from synth.documents import describe, suggestion
 from synth.errors import InputError
-from synth.topology.flat import Name, OneOrMore, TopologyForm, expand_names
+from synth.topology.flat import Name, TopologyForm
 from synth.topology.graph import Topology, keeping
+from synth.topology.ranges import OneOrMore, expand_names
 from synth.units import BANDWIDTH_RANGE, parse_bandwidth, parse_percentage
 
 _ACTIONS = "slow", "slow_link", "remove", "remove_link"

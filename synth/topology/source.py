@@ -13,13 +13,14 @@ from synth.documents import STARTS_AS_JSON, Document, KeyPath, PlacedError, plac
 from synth.errors import GuessWarning, InputError
 from synth.files import PathLike, read_text
 from synth.shipped import shipped
-from synth.topology.flat import VERSION, FlatTopology, RangedTopology, expand_names, flat_form, name_from
+from synth.topology.flat import VERSION, FlatTopology, flat_form, name_from
 from synth.topology.importers.assumptions import Assumptions
 from synth.topology.importers.fabric.network import Fabric
 from synth.topology.importers.foreign import foreign_format
 from synth.topology.importers.formats import format_names, has_own_key, is_own_form, read_fabric, read_machine
 from synth.topology.kinds import STEP_OVERHEAD
 from synth.topology.machine import Machine
+from synth.topology.ranges import RangedTopology, expand_names
 from synth.topology.template.cluster import (
     CabledCluster,
     Cluster,

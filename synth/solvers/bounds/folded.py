@@ -18,9 +18,10 @@ from synth.arrays import Ints
 from synth.collective import Collective
 from synth.solvers.bounds.parts import capacities, crossing, reduces_between
 from synth.topology.changes import Change
-from synth.topology.flat import FlatTopology, expand_names
+from synth.topology.flat import FlatTopology
 from synth.topology.graph import Topology
 from synth.topology.machine import Machine
+from synth.topology.ranges import expand_names
 from synth.topology.routes import cut_off
 from synth.topology.source import Source
 from synth.topology.template.cluster import Cluster, MachineGroup

@@ -17,9 +17,10 @@ from synth.documents import Document, Form, KeyPath, PlacedError, describe, plac
 from synth.errors import GuessWarning, InputError
 from synth.files import PathLike, read_text
 from synth.solvers.sketch.rules import Sketch, rotation
-from synth.topology.flat import Name, OneOrMore, expand_names
+from synth.topology.flat import Name
 from synth.topology.graph import Topology
 from synth.topology.islands import islands
+from synth.topology.ranges import OneOrMore, expand_names
 from synth.topology.symmetry import Symmetry
 
 _WIRINGS = "direct-map", "fully-connected"

@@ -28,6 +28,7 @@ from synth.topology.importers.hardware import (
 )
 from synth.topology.importers.inventory import nvlink_domain
 from synth.topology.importers.paste import plain
+from synth.topology.importers.xml_links import Known
 from synth.topology.importers.xml_tree import Element
 from synth.topology.kinds import MODELS, GpuModel
 from synth.words import listed
@@ -157,7 +158,7 @@ class LoggedSystem:
         kinds = {name: state.kind for name, state in nic_states(self.said).items()}
         kinds |= {name: self.network for name in names.values() if self.network}
         between = [node.planned for node in self.nodes if node.link == "SYS" and 0 < node.planned < _FREE]
-        known = nccl_xml.Known(named or likely, bool(named), min(between, default=0) * 1e9, kinds, True)
+        known = Known(named or likely, bool(named), min(between, default=0) * 1e9, kinds, True)
         return nccl_xml.machine_from(self.source, "A machine imported from NCCL's log", system, assume, known)
 
     def could_be(self, model: GpuModel) -> bool:

@@ -12,23 +12,13 @@ from pydantic import Discriminator, Field, Tag, TypeAdapter, model_validator
 from synth.documents import KeyPath, PlacedError, placed, variant
 from synth.errors import InputError
 from synth.topology.changes import Change
-from synth.topology.flat import (
-    MOST_LINKS,
-    MOST_RANKS,
-    MOST_SWITCHES,
-    FlatTopology,
-    HardwareForm,
-    Name,
-    OneOrMore,
-    RangedTopology,
-    Time,
-    count_names,
-)
+from synth.topology.flat import MOST_LINKS, MOST_RANKS, MOST_SWITCHES, FlatTopology, HardwareForm, Name, Time
 from synth.topology.graph import Topology
 from synth.topology.importers.assumptions import Assumptions
 from synth.topology.importers.fabric.network import Fabric
 from synth.topology.importers.fabric.placement import on_fabric
 from synth.topology.machine import Machine, assemble
+from synth.topology.ranges import OneOrMore, RangedTopology, count_names
 from synth.topology.template.fabrics import (
     AnyFabric,
     BuiltFabric,
