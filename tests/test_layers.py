@@ -109,6 +109,7 @@ def test_loading_a_schedule_imports_no_solver():
     loaded = modules_after("import synth; synth.load_schedule; synth.verify; synth.load_topology")
     assert "synth.schedule.file" in loaded
     assert not loaded & {"synth.solvers", "ortools", "highspy"}
+    assert "scipy.sparse" not in modules_after("import synth; synth.load_schedule('a100-2x8-allreduce')")
 
 
 def test_public_names_resolve():

@@ -14,9 +14,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
+import scipy  # it loads its parts on first use, and reading a schedule uses none
 from numpy.typing import NDArray
-from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 
 from synth.arrays import Bools, Ints, places
 from synth.topology.graph import Topology
@@ -201,7 +200,9 @@ def _rotations(graph: _Graph) -> Iterator[Ints]:
             break
         kept = inside[graph.tail] & inside[graph.head]
         edges = np.ones(kept.sum(), bool), (graph.tail[kept], graph.head[kept])
-        piece = connected_components(sparse.csr_array(edges, (vertices, vertices)), directed=False)[1]
+        piece = scipy.sparse.csgraph.connected_components(
+            scipy.sparse.csr_array(edges, (vertices, vertices)), directed=False
+        )[1]
         signature = np.zeros(piece.max() + 1, np.uint64)
         np.add.at(signature, piece, _mix(colour))
         family = _mix(part[_first_of(piece)], signature)

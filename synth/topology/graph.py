@@ -9,8 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse.csgraph import connected_components
+import scipy  # it loads its parts on first use, and reading a schedule uses none
 
 from synth.arrays import Bools, Floats, Ints, frozen, numbered
 from synth.documents import suggestion
@@ -157,7 +156,9 @@ class Topology:
         if not (network := self.is_kind(*NETWORK_KINDS)).any():
             return frozen(np.zeros(len(self.devices)), np.int64)
         ends, shape = (self.tail[~network], self.head[~network]), (len(self.devices),) * 2
-        part = connected_components(sparse.csr_array((self.bandwidth[~network], ends), shape))[1]
+        part = scipy.sparse.csgraph.connected_components(
+            scipy.sparse.csr_array((self.bandwidth[~network], ends), shape)
+        )[1]
         return frozen(np.where(np.isin(part, part[: self.ranks]), part, -1), np.int64)
 
     @cached_property
@@ -250,7 +251,7 @@ class Routing(Protocol):
 class Routes:
     """The routes of a list of GPU pairs, one row each."""
 
-    share: sparse.csr_array  # (pairs, links): the fraction of the pair's traffic that takes the link
+    share: scipy.sparse.csr_array  # (pairs, links): the fraction of the pair's traffic that takes the link
     latency: Floats  # seconds; infinite where the pair has no route
     width: Floats  # the widest bottleneck in bytes per second; 0 where the pair has no route
 

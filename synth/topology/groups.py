@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from scipy import sparse
+import scipy  # it loads its parts on first use, and reading a schedule uses none
 
 from synth.arrays import Bools, Floats, Ints, frozen
 from synth.errors import InputError
@@ -167,7 +167,7 @@ class Groups:
 
     def routes(self, src: Ints, dst: Ints) -> Routes:
         """A pair has a route only if it has one in every group."""
-        share = sparse.csr_array((len(src), len(self.cluster.tail)))
+        share = scipy.sparse.csr_array((len(src), len(self.cluster.tail)))
         latency, width, unshared = np.zeros(len(src)), np.full(len(src), np.inf), np.zeros(len(src))
         for own in self._own_routes(src, dst):
             share += own.share
@@ -204,7 +204,7 @@ class Groups:
         for first in range(0, self.cluster.ranks, self.size):
             yield routes(self.cluster, first + src, first + dst)
 
-    def _seconds_per_byte(self, share: sparse.csr_array) -> Floats:
+    def _seconds_per_byte(self, share: scipy.sparse.csr_array) -> Floats:
         """Per pair, on its busiest link."""
         seconds, used = np.zeros(share.shape[0]), np.diff(share.indptr) > 0
         per_link = share.data / self.cluster.delivered[share.indices]

@@ -13,9 +13,8 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import scipy  # it loads its parts on first use, and reading a schedule uses none
 from numpy.typing import ArrayLike, NDArray
-from scipy import sparse
-from scipy.sparse.csgraph import connected_components, dijkstra
 
 from synth.arrays import Bools, Floats, Ints
 from synth.topology.automorphisms import automorphisms, orbits
@@ -156,7 +155,7 @@ class _RouteTable:
             self.carried[source, end[share.indices]].astype(np.int64) for end in (self.tail, self.head)
         )
         links = np.searchsorted(self.tail * self.devices + self.head, tail * self.devices + head)
-        return replace(found, share=sparse.csr_array((share.data, links, share.indptr), share.shape))
+        return replace(found, share=scipy.sparse.csr_array((share.data, links, share.indptr), share.shape))
 
 
 def _routes_from(topology: Topology, src: Ints, dst: Ints) -> Routes:
@@ -168,17 +167,19 @@ def _routes_from(topology: Topology, src: Ints, dst: Ints) -> Routes:
     inside = np.flatnonzero(
         topology.machine_of_device[topology.tail] == topology.machine_of_device[topology.head]
     )
-    graph = sparse.csr_array(
+    graph = scipy.sparse.csr_array(
         (np.ones(len(inside)), (topology.head[inside], topology.tail[inside])), (len(topology.devices),) * 2
     )
-    nearest = dijkstra(graph, indices=cpus, min_only=True, return_predecessors=True)[2][src[rows]]
+    nearest = scipy.sparse.csgraph.dijkstra(graph, indices=cpus, min_only=True, return_predecessors=True)[2][
+        src[rows]
+    ]
     rows, nearest = rows[nearest >= 0], nearest[nearest >= 0].astype(np.int64)
     up, down = router.route(src[rows], nearest), router.route(nearest, dst[rows])
     hosted = Routes(up.share + down.share, up.latency + down.latency, np.minimum(up.width, down.width))
     usable = np.flatnonzero((hosted.width > 0) & (found.width[rows] > 0))
     chosen = np.arange(len(src))
     chosen[rows[usable]] = len(src) + usable
-    share = sparse.csr_array(sparse.vstack([found.share, hosted.share]))
+    share = scipy.sparse.csr_array(scipy.sparse.vstack([found.share, hosted.share]))
     return Routes(share, np.append(found.latency, hosted.latency), np.append(found.width, hosted.width))[
         chosen
     ]
@@ -216,7 +217,9 @@ class _Router:
             shares = self._trace_back(last_hop, paths, search, dst[pairs]).tocoo()
             entries.append((shares.data, pairs[shares.row], shares.col))
         values, rows, links = map(np.concatenate, zip(*entries, strict=True))
-        return Routes(sparse.csr_array((values, (rows, links)), (len(src), len(self.link))), latency, width)
+        return Routes(
+            scipy.sparse.csr_array((values, (rows, links)), (len(src), len(self.link))), latency, width
+        )
 
     def reaches(self, source: Ints) -> Bools:
         """Per source and GPU, whether a path joins them. Each of up to 64 sources is one bit of a word."""
@@ -275,16 +278,16 @@ class _Router:
             frontier = arriving > 0
         return last_hop, paths, slowest
 
-    def _trace_back(self, last_hop: Bools, paths: Floats, search: Ints, dst: Ints) -> sparse.csr_array:
+    def _trace_back(self, last_hop: Bools, paths: Floats, search: Ints, dst: Ints) -> scipy.sparse.csr_array:
         """Walk from each destination to its source, splitting by the number of paths behind each link."""
         devices = paths.shape[1]
         row, link = np.nonzero(last_hop)
         here, behind = row * devices + self.head[link], row * devices + self.tail[link]
         split = paths.flat[behind] / paths.flat[here]
-        back = sparse.csr_array((split, (here, behind)), (paths.size, paths.size))
-        uses = sparse.csr_array((split, (here, self.link[link])), (paths.size, len(self.link)))
+        back = scipy.sparse.csr_array((split, (here, behind)), (paths.size, paths.size))
+        uses = scipy.sparse.csr_array((split, (here, self.link[link])), (paths.size, len(self.link)))
         ends = np.arange(len(dst)), search * devices + dst
-        front = sparse.csr_array((np.ones(len(dst)), ends), (len(dst), paths.size))
+        front = scipy.sparse.csr_array((np.ones(len(dst)), ends), (len(dst), paths.size))
         shares = front @ uses
         while (front := front @ back).nnz:
             shares += front @ uses
@@ -303,8 +306,8 @@ def _surely_connected(topology: Topology) -> bool:
     goes_on = (tail >= topology.ranks) & (stays | (machine[tail] < 0))
     tails = np.concatenate([tail, tail[goes_on] + count])
     heads = np.concatenate([np.where(stays, head, abroad), abroad[goes_on]])
-    graph = sparse.csr_array((np.ones(len(tails)), (tails, heads)), (2 * count, 2 * count))
-    component = connected_components(graph, connection="strong")[1]
+    graph = scipy.sparse.csr_array((np.ones(len(tails)), (tails, heads)), (2 * count, 2 * count))
+    component = scipy.sparse.csgraph.connected_components(graph, connection="strong")[1]
     return bool((component[: topology.ranks] == component[0]).all())
 
 
