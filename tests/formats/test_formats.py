@@ -6,6 +6,7 @@ import pytest
 
 import synth
 from synth.collective import Collective
+from synth.nccl.advice.layout import read_layout
 from synth.report.inputs import read_subjects
 from synth.solvers.sketch.file import read_sketch
 
@@ -32,6 +33,19 @@ def test_template_1():
     assert (topology.ranks, speeds[frozenset(["a1/gpu2", "rail2-leaf0"])]) == (16, 12.5e9)
 
 
+def test_template_2():
+    topology = synth.load_topology(HERE / "template-2.yaml")
+    assert (topology.ranks, topology.traits[:3]) == (4, ("A100", False, True))
+    assert {(link.kind, link.bandwidth) for link in topology.links()} == {("nvlink", 100e9), ("roce", 25e9)}
+
+
+def test_layout_1():
+    tp, ep, pp = read_layout(HERE / "layout-1.yaml", 8, None, None).dimensions
+    assert (tp.degree, tp.collective, tp.size, tp.calls, tp.background) == (2, "allgather", 8 << 20, 3, True)
+    assert ep.sent[1, 0] / ep.sent[0, 1] == pytest.approx(3)
+    assert (pp.sent * pp.size).tolist() == [[0, 4 << 20], [1 << 20, 0]]
+
+
 def test_collective_1():
     blocks = [(3, 0, [2, 3]), (1, range(4), [0, 1])]
     assert synth.load_collective(HERE / "collective-1.yaml") == synth.CustomCollective("mine", 4, blocks)
@@ -47,7 +61,9 @@ def test_schedule_1_small():
     assert synth.cost(schedule, 3e9) == pytest.approx(4)
 
 
-@pytest.mark.parametrize("name", ["schedule-1", "schedule-1-custom", "schedule-1-groups", "schedule-2"])
+@pytest.mark.parametrize(
+    "name", ["schedule-1", "schedule-1-custom", "schedule-1-groups", "schedule-2", "schedule-2-invariant"]
+)
 def test_a_schedule_costs_what_it_did_when_it_was_saved(name):
     schedules = synth.load_schedule(HERE / f"{name}.json")
     saved = schedules.predictions
@@ -55,6 +71,10 @@ def test_a_schedule_costs_what_it_did_when_it_was_saved(name):
     assert [synth.cost(schedules.pick(one.size), one.size) for one in saved] == pytest.approx(
         [one.time for one in saved]
     )
+
+
+def test_a_schedule_stays_invariant():
+    assert synth.load_schedule(HERE / "schedule-2-invariant.json").invariant
 
 
 def test_results_1():
