@@ -150,14 +150,16 @@ def test_hierarchical_allreduce_in_two_three_and_four_steps() -> None:
     assert {2, 3, 4} <= {one.depth for one in family(cluster([3, 4, 2]), "allreduce", "hierarchical")}
 
 
-def test_hierarchical_spares_a_slow_nic() -> None:
+@pytest.mark.parametrize(("method", "share"), [("hierarchical", 1 / 2), ("ring", 7 / 8)])
+def test_a_slow_nic_is_spared(method: str, share: float) -> None:
+    """`share` of the data crosses NICs of 87.5 GB/s together."""
     whole = cluster([4, 4])
     links = [
         link._replace(bandwidth=12.5 * GB) if link[:2] == ("m0g0", "leaf0") else link
         for link in whole.links()
     ]
     slow = Topology.from_links("slow", whole.gpus, whole.switches, links)
-    assert fastest(family(slow, "allgather", "hierarchical"), sliced=True) < 1.05 * SIZE / 2 / (87.5 * GB)
+    assert fastest(family(slow, "allgather", method), sliced=True) < 1.05 * SIZE * share / (87.5 * GB)
 
 
 @pytest.mark.parametrize("method", ["hierarchical", "tree", "ring"])

@@ -143,8 +143,9 @@ def _next_paths(inside: list[_Hops], across: list[_Hops], load: Floats, number: 
     """The way of ring `number` through each machine. Its traffic is added to `load`."""
     machines = len(across)
     entries, exits = [-1] * machines, [-1] * machines
-    # One pattern for all boundaries keeps the rings periodic, and so their table small.
-    keeps_rails = any(np.ptp(boundary.distance[0]) > 0 for boundary in across)
+    # One pattern for all boundaries keeps the rings periodic, and so their table small. Most of them
+    # decide, since a slow NIC makes one look as if it had rails.
+    keeps_rails = 2 * sum(np.ptp(boundary.distance[0]) > 0 for boundary in across) > machines
     for here, boundary in enumerate(across):
         there = (here + 1) % machines
         strain = boundary.strain(load)
