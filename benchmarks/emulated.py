@@ -37,36 +37,44 @@ SIZES = 8 << 20, 64 << 20
 OF_THE_MODEL, OF_THE_RING, KEPT_APART = 1.10, 1.02, 1.15
 
 
+def topology(name):
+    return RING if name == "ring" else synth.load_topology(TOPOLOGIES[name][0], **TOPOLOGIES[name][1])
+
+
 def solve(folder, ranks):
     files, apart = {}, BACKEND == "mixed"
     for name in ASKED.topologies or (["ragged", "slow-nic", "ring"] if apart else TOPOLOGIES):
-        topology = RING if name == "ring" else synth.load_topology(TOPOLOGIES[name][0], **TOPOLOGIES[name][1])
-        for collective in ASKED.collectives if topology.ranks == ranks else ():
+        cluster = topology(name)
+        for collective in ASKED.collectives if cluster.ranks == ranks else ():
             files[name, collective] = [
                 one_gpu.solved(
-                    folder, f"{name}-{BACKEND}-{size >> 20}M", topology, collective, size, backend=BACKEND
+                    folder, f"{name}-{BACKEND}-{size >> 20}M", cluster, collective, size, backend=BACKEND
                 )
                 for size in SIZES[apart:]
             ]
     return files
 
 
-def cell(path):
+def measured(path, backend):
     schedules = synth.load_schedule(path)
     size = schedules.predictions[0].size
     job = BenchmarkJob(
         (size,),
         iterations=None,
         warmup=0,
-        samples=1 if BACKEND == "mixed" else 3,
-        backend=BACKEND,
+        samples=1 if backend == "mixed" else 3,
+        backend=backend,
         timeout=30,
         emulate=True,
     )
     emulation = Emulation.of(schedules, rounded_sizes(schedules.collective, job))
-    found = benchmark_on(join(), lambda text: None, schedules, job, emulation)
+    return benchmark_on(join(), lambda text: None, schedules, job, emulation)
+
+
+def cell(path):
+    found = measured(path, BACKEND)
     (row,) = found.measurements
-    of_model = row.out_of_place.time / emulation.expected[row.size].modelled_us
+    of_model = row.out_of_place.time / found.emulation.expected[row.size].modelled_us
     of_ring = row.out_of_place.time / row.ring.time
     slow = of_model > KEPT_APART if BACKEND == "mixed" else of_model > OF_THE_MODEL or of_ring > OF_THE_RING
     return one_gpu.cell(f"{of_model:.2f}, {of_ring:.2f}", slow or found.too_fast or not found.right)

@@ -33,12 +33,12 @@ def options(description, **more):
     return parser.parse_args()
 
 
-def solved(folder, name, topology, collective, *size, backend="fused"):
+def solved(folder, name, topology, collective, *size, backend="fused", **options):
     """The file of the schedules that `synth solve` gives."""
     path = folder / f"{name}-{collective}.json"
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        synth.save_schedule(synth.solve(topology, collective, *size, backend=backend), path)
+        synth.save_schedule(synth.solve(topology, collective, *size, backend=backend, **options), path)
     return path
 
 

@@ -8,8 +8,10 @@ from pathlib import Path
 import cupy
 
 from synth.runtime.bootstrap.launchers import join
+from synth.runtime.buffers import describe
 
-_FLOAT32, _SUM, _ROOT, _SYMMETRIC = 7, 0, 0, 1
+_SUM, _ROOT, _SYMMETRIC = 0, 0, 1
+_TYPES = {4: 7, 2: 9}  # by their size: float32 and bfloat16
 _CALLS = {
     "allreduce": ("ncclAllReduce", _SUM),
     "allgather": ("ncclAllGather",),
@@ -57,8 +59,13 @@ class StockNccl:
     def run(self, collective, send, recv, length):
         """`length` is that of a block."""
         name, *more = _CALLS[collective]
-        arrays, stream = (c_void_p(each.data.ptr) for each in (send, recv)), cupy.cuda.get_current_stream()
-        self._checked(name, *arrays, c_size_t(length), _FLOAT32, *more, self._comm, c_void_p(stream.ptr))
+        arrays, stream = (
+            (c_void_p(describe(each, 0).address) for each in (send, recv)),
+            cupy.cuda.get_current_stream(),
+        )
+        self._checked(
+            name, *arrays, c_size_t(length), _TYPES[send.itemsize], *more, self._comm, c_void_p(stream.ptr)
+        )
 
     def close(self):
         cupy.cuda.Device().synchronize()

@@ -48,9 +48,9 @@ def shard(model, mesh):
     return model
 
 
-def train(model, device, steps=20):
+def train(model, device, steps=20, optimizer=None):
     """Yield each step's loss, as the mean over the ranks. The task is to restore runs of numbers."""
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.3, momentum=0.5)
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.3, momentum=0.5)
     random = torch.Generator().manual_seed(dist.get_rank())
     for _ in range(steps):
         text = (torch.randint(WORDS, (BATCH, 1), generator=random) + torch.arange(LENGTH)) % WORDS

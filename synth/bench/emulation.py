@@ -71,7 +71,9 @@ class Emulation(NamedTuple):
                 starts.append(size if chosen else 0)
                 chosen.append(best)
             modelled = timing(schedules.pick(size)).seconds(size)
-            expected[size] = Expected(modelled * 1e6, seconds * 1e6, best.method, size / throughput * 1e6)
+            expected[size] = Expected(
+                modelled * 1e6, seconds * 1e6, best.method, schedules.least_sent(size) / throughput * 1e6
+            )
         return cls(ScheduleSet(tuple(chosen), tuple(starts)), expected)
 
     def pace(self, size: int, unpaced: Sequence[float]) -> tuple[int, int]:

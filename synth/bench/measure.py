@@ -141,7 +141,9 @@ class _Timer:
         self.inputs, self.outputs = buffer_blocks(collective, communicator.rank)
         dtype, op = dtype_named(job.dtype), job.op if collective.reduces else "sum"
         longest = block_length(collective, max(job.sizes), dtype.itemsize)
-        self.data = ReferenceData(collective, communicator.rank, dtype, op, longest)
+        self.data = ReferenceData(
+            collective, communicator.rank, dtype, op, longest, communicator.schedules.get(collective)
+        )
         self.ways = {"out_of_place": _Way(communicator)}
         if not collective.custom:
             self.ways["in_place"] = _Way(communicator, in_place=True)

@@ -44,7 +44,7 @@ def modelled_rows(
                 **dict(measurement),
                 method=schedule.method,
                 modelled_us=timing(schedule).seconds(size) * 1e6,
-                bound_us=(known.bound if known else bound(schedules)(size)) * 1e6,
+                bound_us=(known.bound if known else bound(schedules)(schedules.least_sent(size))) * 1e6,
                 baseline=known.baseline if known else None,
                 baseline_us=known.baseline_time * 1e6 if known else None,
                 **(nccl.at(size).as_json() if nccl else {}),

@@ -74,6 +74,21 @@ def solve(
     invariant: Annotated[
         bool, Option("--invariant", help="Sum every element in the same order, at every size.")
     ] = False,
+    one_owner: Annotated[
+        bool,
+        Option(
+            "--one-owner",
+            help="Let only one rank finish each piece of an allreduce, for an epilogue's state.",
+        ),
+    ] = False,
+    wire: Annotated[
+        str | None,
+        Option(
+            "--wire",
+            metavar="FORMAT",
+            help="On slow links, send float32 as bfloat16 or float8, or bfloat16 as bfloat16:float8.",
+        ),
+    ] = None,
     jobs: Annotated[
         int | None,
         Option("--jobs", metavar="N", help="How many cores to use; by default all that are of use."),
@@ -108,6 +123,8 @@ def solve(
             interrupt=interrupt,
             progress=progress,
             invariant=invariant,
+            one_owner=one_owner,
+            wire=wire,
             jobs=jobs,
         )
         if output:
@@ -126,6 +143,8 @@ def solve(
                 seed=seed,
                 interrupt=interrupt,
                 invariant=invariant,
+                one_owner=one_owner,
+                wire=wire,
                 jobs=jobs,
             )
     if as_json:
@@ -146,6 +165,8 @@ def solve(
         print(
             f"One order of summation serves all sizes; verified. It costs at most {slowdown:.1%} of the time."
         )
+    if wire:
+        print(_narrow_sizes(solved, wire))
     if target:
         print(f"Every schedule fits the target {target}; `synth export` says what its equal chunks cost.")
     print_switch_caveat(solved.topology, solved.collective)
@@ -182,9 +203,18 @@ def _summary(solved: ScheduleSet, nccl: NcclPrediction | None) -> dict[str, Any]
         "sketch": _sketch_figures(solved) if "sketch" in solved.settings else None,
         "invariant": solved.invariant,
         "invariant_cost": solved.settings.get("invariant_cost"),
+        "wire": solved.settings.get("wire"),
         "milp_gap": solved.settings.get("milp_gap"),
         "cut_short": solved.settings.get("cut_short"),
     }
+
+
+def _narrow_sizes(solved: ScheduleSet, wire: str) -> str:
+    if not (kind := solved.wire):
+        return f"Wires of {wire} would gain nothing at these sizes, so nothing is rounded."
+    start = next(start for start, each in zip(solved.starts, solved.schedules, strict=True) if each.wire)
+    sizes = f" from {format_size(start)} on" * bool(start)
+    return f"Sums of {kind.data} are rounded to {kind.format}{sizes}. The baselines and NCCL do not round."
 
 
 def _sketch_figures(solved: ScheduleSet) -> dict[str, Any]:
@@ -222,6 +252,7 @@ def _figures(solved: ScheduleSet, prediction: Prediction, nccl: NcclPrediction |
         **(stock.as_json() if stock else {"nccl_us": None}),
         "speedup_over_nccl": stock and ratio(stock.seconds, prediction.time),
         "method": schedule.method,
+        "narrow": bool(schedule.wire),
         **shape(schedule),
     }
 

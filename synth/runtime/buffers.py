@@ -69,6 +69,10 @@ class Buffer(NamedTuple):
     writable: bool = True
     busy_on: int | None = None  # a stream whose work on the array must finish first
 
+    def overlaps(self, other: Buffer) -> bool:
+        ends = (each.address + each.length * each.dtype.itemsize for each in (self, other))
+        return max(self.address, other.address) < min(ends)
+
 
 def describe(array: Any, stream: int) -> Buffer:
     """Look at a contiguous array that will be used on `stream`, without copying it."""

@@ -4,18 +4,25 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from synth.errors import InputError
-from synth.runtime.backends.base import Call, Shape, title
+from synth.runtime.backends.base import CACHED_PLANS, Call, Shape, title
 from synth.runtime.buffers import DTYPES, HOST, SOME_GPU, Buffer, check_op, describe
+from synth.runtime.lowering.compute import Compute
+from synth.runtime.lowering.epilogue import EpilogueCode
+from synth.runtime.lowering.wires import Narrowing
 from synth.runtime.startup.tuning import Choice
-from synth.schedule.dataflow import Dataflow, buffer_blocks
+from synth.schedule.cost import Timing
+from synth.schedule.dataflow import Dataflow, buffer_blocks, slots_of
 from synth.schedule.sets import ScheduleSet
 
 TIMED_TYPE = DTYPES["float32"]
+_LINES_PER_PIECE = 8  # from here on, whole lines hardly change the shares
 
 
 class Role:
@@ -81,12 +88,41 @@ def checked_call(
             )
     size = role.blocks_in_size * block_bytes
     backend, schedule = choice or role.choices[bisect_right(role.starts, size) - 1]
-    shape = Shape(role.flows[schedule], role.rank, length, dtype, in_place)
+    flow = role.flows[schedule]
+    shape = Shape(
+        flow, role.rank, length, dtype, in_place, Compute(Narrowing.of(flow.schedule.wire, dtype, op))
+    )
     busy_on = tuple(buffer.busy_on for buffer in (source, target) if buffer and buffer.busy_on)
     own = role.own_block[0] * block_bytes, role.own_block[1] * block_bytes
     return backend, Call(
         shape, op, size, input_at, input_bytes, output_at, output_bytes, stream, busy_on, own
     )
+
+
+def with_epilogue(role: Role, shape: Shape, code: EpilogueCode) -> Shape:
+    """The schedule follows from the size alone, never from tuning, since it decides who owns what."""
+    size = shape.block_length * shape.dtype.itemsize
+    number = bisect_right(role.schedules.starts, size) - 1
+    if code.line_bytes:
+        number = _best_for_lines(role.schedules, number, size, size // code.line_bytes)
+    return shape._replace(flow=role.flows[number], compute=Compute(epilogue=code))
+
+
+@lru_cache(CACHED_PLANS)
+def _best_for_lines(schedules: ScheduleSet, usual: int, size: int, lines: int) -> int:
+    """Few lines cannot be cut into many pieces, so a schedule for smaller calls may be the faster."""
+
+    def seconds(number: int) -> float:
+        schedule = replace(schedules.schedules[number].expanded(), wire=None)
+        borders = slots_of(schedule, 0, np.arange(schedule.chunks)).borders(schedule.slices, lines, 1)
+        share = np.diff(borders, axis=0)[0].max(axis=1) * schedule.slices / lines
+        # Rounded, so that all ranks agree whatever their processors.
+        return float(f"{Timing(replace(schedule, share=share)).seconds(size):.3g}")
+
+    schedule = schedules.schedules[usual]
+    if not usual or lines >= _LINES_PER_PIECE * schedule.chunks * schedule.slices:
+        return usual
+    return min(range(usual, -1, -1), key=seconds)
 
 
 def stand_in(role: Role, call: Call, spare: int) -> Call:

@@ -12,17 +12,19 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
+from synth.arrays import Ints
 from synth.collective import NAMES, Collective
 from synth.collective.standard import plain_name
 from synth.errors import InputError
 from synth.files import PathLike
 from synth.runtime.backends import backend_class, best_gpu_backend, check_backend
-from synth.runtime.backends.base import CACHED_CALLS, Call, Prepared, title
+from synth.runtime.backends.base import CACHED_CALLS, Call, Prepared, Shape, title
 from synth.runtime.bootstrap.group import AUTO, DEFAULT_TIMEOUT, Group, agree
 from synth.runtime.bootstrap.launchers import join
 from synth.runtime.bootstrap.schedules import check_schedules
 from synth.runtime.buffers import HOST, Buffer, DType, describe, dtype_named, stream_handle
-from synth.runtime.calls import TIMED_TYPE, Role, buffer_on, checked_call, stand_in
+from synth.runtime.calls import TIMED_TYPE, Role, buffer_on, checked_call, stand_in, with_epilogue
+from synth.runtime.epilogues import Described, Epilogue, owned_ranges
 from synth.runtime.reference import ReferenceData
 from synth.runtime.startup import placed
 from synth.runtime.startup.tuning import (
@@ -86,6 +88,7 @@ class Communicator:
         transport = backend_class(backend)
         if transport.on_gpu:
             sets = placed(sets, self.group, backend=backend, timeout=timeout)
+        self.schedules = {each.collective: each for each in sets}
         self._parts = roles = [Role(each, self.rank) for each in sets]
         self._roles = {
             (role.schedules.collective.name, role.schedules.collective.root): role for role in roles
@@ -108,6 +111,7 @@ class Communicator:
         )
         self._spare = describe(self._spare_array, 0)
         self._prepared = lru_cache(CACHED_CALLS)(self._prepare)
+        self._tables: dict[bytes, Any] = {}
         self._ways: dict[str, Callable[[Call], Prepared]] = {
             self.backend_name: self.backend.prepare,
             NATIVE.backend: lambda call: partial(self.backend.run_guarded, call),
@@ -120,9 +124,29 @@ class Communicator:
                 remedy = "; tune(path) writes a new one" if isinstance(error, StaleTuningError) else ""
                 raise InputError(f"{error}{remedy}") from None
 
-    def allreduce(self, send: Any, recv: Any = None, *, op: str = "sum", stream: Any = None) -> None:
-        """Every rank gets the reduction of all ranks' `send`; in place without `recv`."""
-        self.run("allreduce", send, recv, op=op, stream=stream)
+    def allreduce(
+        self,
+        send: Any,
+        recv: Any = None,
+        *,
+        op: str = "sum",
+        stream: Any = None,
+        epilogue: Epilogue | None = None,
+    ) -> None:
+        """Every rank gets the reduction of all ranks' `send`, or its `epilogue`; in place without `recv`."""
+        self.run("allreduce", send, recv, op=op, stream=stream, epilogue=epilogue)
+
+    def owned(self, send: Any, epilogue: Epilogue | None = None) -> list[tuple[int, int]]:
+        """The ranges of elements that this rank finishes in an allreduce of `send` with an epilogue.
+
+        Give the `epilogue` if it works on rows. Several ranks may own a range, unless the schedules were
+        solved with `one_owner`.
+        """
+        role, on = self._role("allreduce", None), partial(buffer_on, self.backend.device, stream=0)
+        source = on("send", send)
+        code = Described.of(epilogue or Epilogue(np.positive), send, on).code(source)
+        shape = Shape(role.flows[0], self.rank, source.length, source.dtype, False)
+        return list(map(tuple, owned_ranges(with_epilogue(role, shape, code)).tolist()))
 
     def allgather(self, send: Any, recv: Any, *, stream: Any = None) -> None:
         """Block r of `recv` becomes rank r's `send`; in place if `send` is this rank's block of `recv`."""
@@ -164,6 +188,7 @@ class Communicator:
         root: int | None = None,
         stream: Any = None,
         native: bool = False,
+        epilogue: Epilogue | None = None,
     ) -> None:
         """Call a collective by name. With `native`, the backend's library runs its own algorithm instead.
 
@@ -173,8 +198,10 @@ class Communicator:
         role = self._roles.get((collective, root)) or self._role(collective, root)
         if native and role.schedules.collective.custom:
             raise InputError(f"no library has a {role.name} of its own; leave native=True out")
+        if epilogue is not None and (native or role.name != "allreduce"):
+            raise InputError("only an allreduce on a schedule can have an epilogue; leave it out")
         recv = send if recv is None and role.one_array_serves else recv
-        self._bind(role, send, recv, op, stream, _BARE if native else None)()
+        self._bind(role, send, recv, op, stream, _BARE if native else None, epilogue)()
 
     def empty(self, shape: int | Sequence[int], dtype: Any = "float32") -> Any:
         """An array that the peers of `fused` read and write directly; elsewhere an ordinary one.
@@ -289,7 +316,7 @@ class Communicator:
     def _race(self, role: Role, sizes: list[int], framework: Framework | None) -> Times:
         per_element, keeper = role.blocks_in_size * TIMED_TYPE.itemsize, framework or self.backend
         data = ReferenceData(
-            role.schedules.collective, self.rank, TIMED_TYPE, "sum", sizes[-1] // per_element
+            role.schedules.collective, self.rank, TIMED_TYPE, "sum", sizes[-1] // per_element, role.schedules
         )
 
         @lru_cache(1)
@@ -336,7 +363,14 @@ class Communicator:
         )
 
     def _bind(
-        self, role: Role, send: Any, recv: Any, op: str, stream: Any, choice: Choice | None
+        self,
+        role: Role,
+        send: Any,
+        recv: Any,
+        op: str,
+        stream: Any,
+        choice: Choice | None,
+        epilogue: Epilogue | None = None,
     ) -> Prepared:
         device = self.backend.device
         try:
@@ -345,9 +379,20 @@ class Communicator:
             target = None
             if role.outputs:
                 target = source if recv is send and source else buffer_on(device, "recv", recv, handle)
-            return self._prepared(role, source, target, op, handle, choice)
+            described = (
+                None
+                if epilogue is None
+                else Described.of(epilogue, send, partial(buffer_on, device, stream=handle))
+            )
+            return self._prepared(role, source, target, op, handle, choice, described)
         except InputError as error:
             raise InputError(f"{role.schedules.collective.name} on rank {self.rank}: {error}") from None
+
+    def _table(self, array: Ints) -> Buffer:
+        """Graphs may hold any table, so none is freed."""
+        if (key := array.tobytes()) not in self._tables:
+            self._tables[key] = self.backend.table(array)
+        return describe(self._tables[key], 0)
 
     def _prepare(
         self,
@@ -357,10 +402,19 @@ class Communicator:
         op: str,
         stream: int,
         choice: Choice | None,
+        epilogue: Described | None,
     ) -> Prepared:
         way, call = checked_call(role, source, target, op, stream, choice)
         if not call.size:
             call = stand_in(role, call, self._spare.address)
+        elif epilogue and source and target:
+            way, shape = self.backend_name, with_epilogue(role, call.shape, epilogue.code(source))
+            busy_on = tuple(array.busy_on for _, array, _ in epilogue.arrays if array.busy_on)
+            call = call._replace(
+                shape=shape,
+                busy_on=call.busy_on + busy_on,
+                arguments=epilogue.arguments(shape, source, target, self._table),
+            )
         run = partial(self.backend.run_native, call) if choice is _BARE else self._ways[way](call)
         return self.backend.traced(run, f"synth {role.schedules.collective.name} ({way})")
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from synth.collective import Collective
 from synth.runtime.buffers import DType
+from synth.runtime.lowering.wires import Narrowing
 from synth.schedule.dataflow import buffer_blocks
+from synth.schedule.sets import ScheduleSet
+from synth.schedule.wire import WIRES
 
 Array: TypeAlias = NDArray[Any]
 
@@ -26,10 +28,19 @@ class ReferenceData:
     """One rank's input for units up to `longest` elements, and the range in which each output must lie.
 
     The range is a single value, except where floats are summed or multiplied: then it allows what rounding
-    in any order can do.
+    in any order can do, and the narrow wires of `schedules`.
     """
 
-    def __init__(self, collective: Collective, rank: int, dtype: DType, op: str, longest: int) -> None:
+    def __init__(
+        self,
+        collective: Collective,
+        rank: int,
+        dtype: DType,
+        op: str,
+        longest: int,
+        schedules: ScheduleSet | None = None,
+    ) -> None:
+        self._rounding = _wire_error(schedules, dtype, op) if schedules else 0.0
         self.collective, self.dtype, self.op = collective, dtype, op
         self._period = min(
             PERIOD, max(longest, 1) * int(collective.units(np.arange(collective.blocks)).max(initial=1))
@@ -89,11 +100,21 @@ class ReferenceData:
         if len(ranks) == 1 or self.op in ("min", "max"):
             return result, result
         scale = np.abs(result) if self.op == "prod" else np.abs(parts).sum(axis=0)
-        error = scale * ((1 + float(ml_dtypes.finfo(self.dtype).eps)) ** len(ranks) - 1)
+        error = scale * ((1 + float(np.spacing(self.dtype.type(1)))) ** len(ranks) * (1 + self._rounding) - 1)
         return result - error, result + error
 
 
 _REDUCTIONS = {"sum": np.add, "avg": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
+
+
+def _wire_error(schedules: ScheduleSet, dtype: DType, op: str) -> float:
+    """Relative to the sum of the inputs' sizes. Each is rounded at most once a step, and once a rank."""
+    errors = [
+        (1 + WIRES[each.wire.name].error) ** min(each.depth, each.collective.ranks) - 1
+        for each in schedules.schedules
+        if each.wire and Narrowing.of(each.wire, dtype, op)
+    ]
+    return max(errors, default=0.0)
 
 
 def _periods(block: Array) -> Iterator[Array]:

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
-from scipy import sparse
+import scipy  # it loads its parts on first use
 
 from synth.arrays import Bools, Floats, Ints
 from synth.errors import InvalidScheduleError
@@ -91,7 +91,7 @@ class CostModel:
     def finish(self, latency: Any, busy: T) -> T:
         return cast(T, busy + latency)
 
-    def step_overheads(self, sending: Bools | sparse.csr_array) -> Floats:
+    def step_overheads(self, sending: Bools | scipy.sparse.csr_array) -> Floats:
         """Per step, given `sending[step, pair]`: the highest of its pairs', and 0 if it is empty."""
         overheads, (step, pair) = np.zeros(sending.shape[0]), sending.nonzero()
         np.maximum.at(overheads, step, self.step_overhead[pair])
@@ -135,8 +135,8 @@ class Timing:
 
         fraction = (schedule.share * schedule.collective.fraction(schedule.block))[sends.chunk]
         self._pairs = found.pairs
-        per_pair = fraction * (symmetry.order / self._pairs)[orbit_of]
-        self.sent = sparse.csr_array((per_pair, (sends.step, orbit_of)), (schedule.depth, len(orbits)))
+        per_pair = fraction * schedule.sent_ratio * (symmetry.order / self._pairs)[orbit_of]
+        self.sent = scipy.sparse.csr_array((per_pair, (sends.step, orbit_of)), (schedule.depth, len(orbits)))
 
         # One link stands for all that have its figures and carry its traffic.
         link = np.unique(found.kind, return_index=True)[1]
@@ -149,7 +149,7 @@ class Timing:
         self._load = found.per_orbit(load)
         # Per latency, which orbits cross which links: a link's slowest user decides when it is done.
         self._crossings = [
-            (latency, found.per_orbit(sparse.diags_array(1.0 * (found.latency == latency)) @ load))
+            (latency, found.per_orbit(scipy.sparse.diags_array(1.0 * (found.latency == latency)) @ load))
             for latency in np.unique(found.latency)
         ]
         self._prepared: dict[int, tuple[Floats, Floats, Floats, Ints]] = {}
@@ -214,7 +214,8 @@ class Timing:
         ends = np.append(0, np.cumsum(last - first + 1))
         step = np.arange(ends[-1]) - (ends[:-1] - first).repeat(np.diff(ends))
         sent = (
-            sparse.csr_array((np.ones(len(step)), step, ends), (len(first), self.schedule.depth)) @ self.sent
+            scipy.sparse.csr_array((np.ones(len(step)), step, ends), (len(first), self.schedule.depth))
+            @ self.sent
         )
         model, active = self._model, (sent > 0).astype(float)
         slowest = np.full((len(first), len(model.bandwidth)), -np.inf)
@@ -233,15 +234,15 @@ class LinkLoads(NamedTuple):
 
     orbit: Ints  # per row
     latency: Floats  # per row; infinite without a route
-    load: sparse.csr_array  # how many of the row's messages each link of the kind carries
+    load: scipy.sparse.csr_array  # how many of the row's messages each link of the kind carries
     kind: Ints  # per link
     pairs: Ints  # per orbit: how many pairs it has
     model: CostModel  # its pairs are the orbits
 
-    def per_orbit(self, per_row: sparse.csr_array) -> sparse.csr_array:
+    def per_orbit(self, per_row: scipy.sparse.csr_array) -> scipy.sparse.csr_array:
         entries = per_row.tocoo()
         shape = len(self.pairs), per_row.shape[1]
-        return sparse.csr_array((entries.data, (self.orbit[entries.row], entries.col)), shape)
+        return scipy.sparse.csr_array((entries.data, (self.orbit[entries.row], entries.col)), shape)
 
 
 def traffic(topology: Topology, symmetry: Symmetry, src: Ints, dst: Ints) -> LinkLoads:
@@ -271,7 +272,7 @@ def traffic(topology: Topology, symmetry: Symmetry, src: Ints, dst: Ints) -> Lin
     return LinkLoads(
         np.arange(len(src)),
         found.latency,
-        sparse.csr_array(entries, (len(src), len(copies))),
+        scipy.sparse.csr_array(entries, (len(src), len(copies))),
         kind,
         pairs,
         model,

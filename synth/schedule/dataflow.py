@@ -39,6 +39,7 @@ class Values(NamedTuple):
     divisor: Ints  # of an average: the number of contributors if this sum completes it, else 0
     halvings: Ints  # an average of floats carries its sum halved so often, which keeps it in range
     is_result: Bools  # the last in its slot, on a rank that needs the block
+    is_narrow: Bools  # rounded to the schedule's wire, since some send of this sum is narrow
 
 
 class Edges(NamedTuple):
@@ -86,7 +87,17 @@ class Dataflow:
         """
         stored, edges = _stored_graph(schedule)
         elements, count = schedule.symmetry.elements, len(stored.step)
-        lowest, divisor, halvings = _contributors(schedule, stored, edges)
+        lowest, number = _contributors(schedule, stored, edges)
+        everyone = schedule.collective.contributor_count(schedule.block[stored.chunk])
+        # On one rank, the input is the finished sum.
+        sums = (np.bincount(edges.user, minlength=count) > 1) | (
+            schedule.collective.ranks == 1 and schedule.collective.reduces
+        )
+        divisor, halvings = (
+            np.where(sums & (number == everyone), number, 0),
+            np.ceil(np.log2(number)).astype(int),
+        )
+        is_narrow = _narrow(schedule, stored, edges, lowest[:, 0], number)
         wanted = np.isin(elements, elements[0] if ranks is None else ranks)[:, stored.rank]
         element, edge = np.nonzero(wanted[:, edges.operand] | wanted[:, edges.user])
         operand, user = (element * count + end[edge] for end in edges)
@@ -99,7 +110,13 @@ class Dataflow:
             elements[element, stored.rank[value]],
         )
         values = Values(
-            chunk, rank, stored.step[value], divisor[value], halvings[value], stored.is_result[value]
+            chunk,
+            rank,
+            stored.step[value],
+            divisor[value],
+            halvings[value],
+            stored.is_result[value],
+            is_narrow[value],
         )
         return cls(schedule, values, Edges(*(np.searchsorted(kept, end[order]) for end in (operand, user))))
 
@@ -120,7 +137,7 @@ class Dataflow:
 
 
 def _stored_graph(schedule: Schedule) -> tuple[Values, Edges]:
-    """Its edges are sorted by step, but not yet in the order of combining. It knows no averages."""
+    """Its edges are sorted by step, but not yet in the order of combining. It knows no averages or wires."""
     sends, collective, moments = schedule.sends, schedule.collective, schedule.depth + 1
     ranks = collective.ranks
 
@@ -150,24 +167,35 @@ def _stored_graph(schedule: Schedule) -> tuple[Values, Edges]:
     order = np.lexsort((user, moment[user]))
     is_result = ~np.append(same_slot[1:], False) & collective.needs(schedule.block[chunk], rank)
     none = np.zeros_like(slot)
-    return Values(chunk, rank, moment + INPUT, none, none, is_result), Edges(operand[order], user[order])
+    return Values(chunk, rank, moment + INPUT, none, none, is_result, none > 0), Edges(
+        operand[order], user[order]
+    )
 
 
-def _contributors(schedule: Schedule, values: Values, edges: Edges) -> tuple[Ints, Ints, Ints]:
-    """Per value: its lowest contributor under each element of the symmetry, its divisor and its halvings."""
+def _contributors(schedule: Schedule, values: Values, edges: Edges) -> tuple[Ints, Ints]:
+    """Per value: its lowest contributor under each element of the symmetry, and how many it has."""
     elements, count = schedule.symmetry.elements, len(values.step)
-    reduces = np.bincount(edges.user, minlength=count) > 1
-    if not reduces.any():
-        return np.broadcast_to(0, (count, len(elements))), values.divisor, values.halvings
-    lowest = elements.T.astype(np.min_scalar_type(elements.shape[1]))[values.rank]
     number = np.ones(count, np.int64)
+    if np.bincount(edges.user).max(initial=0) < 2:
+        return np.broadcast_to(0, (count, len(elements))), number
+    lowest = elements.T.astype(np.min_scalar_type(elements.shape[1]))[values.rank]
     borders = np.flatnonzero(np.diff(values.step[edges.user])) + 1
     for operand, user in zip(*(np.split(end, borders) for end in edges), strict=True):
         made, first = np.unique(user, return_index=True)
         lowest[made] = np.minimum.reduceat(lowest[operand], first)
         number[made] = np.add.reduceat(number[operand], first)
-    everyone = schedule.collective.contributor_count(schedule.block[values.chunk])
-    return lowest, np.where(reduces & (number == everyone), number, 0), np.ceil(np.log2(number)).astype(int)
+    return lowest, number
+
+
+def _narrow(schedule: Schedule, values: Values, edges: Edges, lowest: Ints, number: Ints) -> Bools:
+    """Several ranks may work out the same partial sum. If it is rounded on one, it must be on all."""
+    if not schedule.wire:
+        return values.is_narrow
+    (operand, user), ranks = edges, schedule.collective.ranks
+    subtree = (values.chunk * ranks + lowest) * (ranks + 1) + number  # a chunk has one tree
+    is_sent = values.rank[operand] != values.rank[user]
+    is_due = values.step[user] >= schedule.wire.since[values.chunk[user]]
+    return np.isin(subtree, subtree[operand[is_sent & is_due]])
 
 
 def buffer_blocks(collective: Collective, rank: int) -> tuple[Ints, Ints]:

@@ -22,6 +22,7 @@ from synth.files import PathLike, read_text, write_text
 from synth.schedule.sets import Prediction, ScheduleSet, as_set
 from synth.schedule.table import Op, Schedule, Sends
 from synth.schedule.verify import verify
+from synth.schedule.wire import Wire
 from synth.shipped import file_or_shipped, shipped
 from synth.topology.flat import FlatTopology, Name, flat_form
 from synth.topology.graph import Topology
@@ -31,7 +32,7 @@ from synth.version import __version__
 
 FORMAT = "collsynth-schedule"
 VERSION = 2  # whose topology has kinds
-FEATURES = ("copy", "reduce", "symmetry", "groups", "custom", "invariant")
+FEATURES = ("copy", "reduce", "symmetry", "groups", "custom", "invariant", "wire")
 MOST_FILE_BYTES = 1 << 30
 
 _Int32 = Annotated[int, Field(strict=True, ge=-(1 << 31), lt=1 << 31)]
@@ -62,6 +63,11 @@ class _Runs(Form):
         return Sends.of(step, src, dst, self.chunk, op)
 
 
+class _WireForm(Form):
+    name: str
+    since: _Column
+
+
 class _ScheduleForm(Form):
     start: _Size
     method: Name
@@ -70,6 +76,7 @@ class _ScheduleForm(Form):
     block: _Column
     share: Annotated[list[float], Field(fail_fast=True)]
     sends: _Runs
+    wire: _WireForm | None = None
 
     def schedule(self, topology: Topology, collective: Collective) -> Schedule:
         return Schedule.build(
@@ -81,6 +88,7 @@ class _ScheduleForm(Form):
             method=self.method,
             slices=self.slices,
             symmetry=Symmetry.of(topology.ranks, self.symmetry),
+            wire=Wire(self.wire.name, np.array(self.wire.since)) if self.wire else None,
         )
 
 
@@ -207,7 +215,7 @@ def _check_header(document: Document) -> None:
 def _features(schedule: Schedule) -> set[str]:
     used = {op.name.lower() for op in Op if (schedule.sends.op == op).any()}
     optional = {"symmetry": len(schedule.symmetry.generators), "groups": groups_of(schedule.topology)}
-    optional["custom"] = schedule.collective.custom
+    optional |= {"custom": schedule.collective.custom, "wire": bool(schedule.wire)}
     return used | {feature for feature, present in optional.items() if present}
 
 
@@ -227,6 +235,7 @@ def _entry(schedule: Schedule, start: int) -> dict[str, Any]:
             "count": np.diff(firsts, append=len(sends.step)),
             "chunk": sends.chunk,
         },
+        **({"wire": schedule.wire._asdict()} if schedule.wire else {}),
     }
 
 

@@ -10,6 +10,7 @@ from typing import TypeAlias
 from synth.collective import Collective
 from synth.errors import InputError
 from synth.schedule.table import Schedule
+from synth.schedule.wire import WIRES, WireKind
 from synth.topology.graph import Topology
 from synth.units import size_in_bytes
 
@@ -49,6 +50,16 @@ class ScheduleSet:
     @property
     def collective(self) -> Collective:
         return self.schedules[0].collective
+
+    @property
+    def wire(self) -> WireKind | None:
+        """The narrowest that any of the schedules uses."""
+        kinds = [WIRES[schedule.wire.name] for schedule in self.schedules if schedule.wire]
+        return min(kinds, key=lambda kind: kind.ratio, default=None)
+
+    def least_sent(self, size: float) -> float:
+        """The size for which limits and bounds hold: what is left if all sends are narrow."""
+        return size * self.wire.ratio if self.wire else size
 
     def pick(self, size: float | str) -> Schedule:
         """The schedule for a call of `size` bytes."""

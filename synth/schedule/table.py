@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from synth.arrays import Bools, Floats, Ints, frozen
 from synth.collective import Collective
+from synth.schedule.wire import WIRES, Wire
 from synth.topology.graph import Topology
 from synth.topology.symmetry import Symmetry
 
@@ -83,6 +84,8 @@ class Schedule:
 
     The table is stored once per orbit of `symmetry`: element g of the group repeats stored chunk c as chunk
     `g * len(block) + c`, with the same share and with every rank renumbered by g.
+
+    With a `wire`, some sends of a sum carry their values in fewer bits.
     """
 
     topology: Topology = field(repr=False)
@@ -93,6 +96,7 @@ class Schedule:
     slices: int
     symmetry: Symmetry = field(repr=False)
     method: str
+    wire: Wire | None = field(default=None, repr=False)
 
     @classmethod
     def build(
@@ -106,6 +110,7 @@ class Schedule:
         method: str,
         slices: int = 1,
         symmetry: Symmetry | None = None,
+        wire: Wire | None = None,
     ) -> Schedule:
         """Freeze the columns, with the sends sorted by (step, src, dst, chunk). Nothing is verified here."""
         return cls(
@@ -117,6 +122,7 @@ class Schedule:
             slices=slices,
             symmetry=symmetry or Symmetry.of(topology.ranks),
             method=method,
+            wire=wire and Wire(wire.name, frozen(wire.since, np.int32)),
         )
 
     @property
@@ -134,6 +140,15 @@ class Schedule:
         """The number of chunks, with the symmetry expanded."""
         return len(self.block) * self.symmetry.order
 
+    @property
+    def sent_ratio(self) -> Floats | float:
+        """Per send, the part of its chunk's bytes that it puts on the links."""
+        if not self.wire:
+            return 1.0
+        return np.where(
+            self.sends.step >= self.wire.since[self.sends.chunk], WIRES[self.wire.name].ratio, 1.0
+        )
+
     def sliced(self, slices: int) -> Schedule:
         return replace(self, slices=slices)
 
@@ -149,8 +164,15 @@ class Schedule:
         element = np.arange(self.symmetry.order)[:, None]
         (step, src, dst, chunk, op), moved = self.sends, self.symmetry.elements
         sends = Sends.of(step, moved[:, src], moved[:, dst], element * len(self.block) + chunk, op)
+        wire = self.wire and Wire(self.wire.name, np.tile(self.wire.since, self.symmetry.order))
         return Schedule.build(
-            self.topology, self.collective, *self.all_chunks(), sends, method=self.method, slices=self.slices
+            self.topology,
+            self.collective,
+            *self.all_chunks(),
+            sends,
+            method=self.method,
+            slices=self.slices,
+            wire=wire,
         )
 
 

@@ -24,6 +24,7 @@ from synth.collective import NAMES, Collective
 from synth.errors import InputError, InvalidScheduleError, prefixed
 from synth.schedule.sets import ScheduleSet, Tree, as_set
 from synth.schedule.table import Op, Schedule, Sends
+from synth.schedule.wire import WIRES
 from synth.topology.graph import Topology
 from synth.topology.routes import routable
 
@@ -85,6 +86,7 @@ def _check_schedule(schedule: Schedule, *, one_tree: bool) -> list[Ints]:
     _check_chunks(schedule)
     _check_ranges(schedule)
     _check_routes(schedule)
+    _check_wire(schedule, one_tree)
     sends = schedule.sends
     slot = sends.chunk.astype(np.int64) * schedule.topology.ranks + sends.dst
     write = sends.step.astype(np.int64) * (len(schedule.block) * schedule.topology.ranks) + slot
@@ -115,6 +117,18 @@ def _check_collective(collective: Collective, topology: Topology) -> None:
         raise InvalidScheduleError(str(error)) from None
     if proper != collective:
         raise InvalidScheduleError(f"{collective} must be one of {', '.join(NAMES)}, with its root if any")
+
+
+def _check_wire(schedule: Schedule, one_tree: bool) -> None:
+    """The dataflow rounds a value wherever it is used, so any choice of sends keeps the ranks' bits equal."""
+    if not (wire := schedule.wire):
+        return
+    if wire.name not in WIRES or len(wire.since) != len(schedule.block):
+        raise InvalidScheduleError(f"a wire is one of {', '.join(WIRES)}, with a first step for each chunk")
+    if one_tree or schedule.collective.custom or not schedule.collective.reduces:
+        raise InvalidScheduleError(
+            "only an allreduce, a reducescatter or a reduce that is not invariant can have narrow wires"
+        )
 
 
 def _check_symmetry(schedule: Schedule) -> None:

@@ -7,9 +7,10 @@ if find_spec("torch") is None:
 
 from synth.runtime.bootstrap.torch import TorchGroup
 from synth.torch import process_group
+from synth.torch.adamw import ShardedAdamW
 from synth.torch.dispatcher import traffic
 from synth.torch.models import attach
 
 process_group.register()
 
-__all__ = ["TorchGroup", "attach", "traffic"]
+__all__ = ["ShardedAdamW", "TorchGroup", "attach", "traffic"]

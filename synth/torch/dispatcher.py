@@ -18,6 +18,7 @@ import torch.distributed as dist
 from synth.errors import InputError, SynthError
 from synth.runtime.buffers import DTYPES
 from synth.runtime.communicator import Communicator
+from synth.runtime.epilogues import Epilogue
 from synth.torch.order import HostOrder, StreamOrder, Tensors
 from synth.torch.selection import Members, Selection, current, select
 from synth.torch.settings import REDUCING, TorchSettings, failures_end_the_process
@@ -133,6 +134,16 @@ class Dispatcher:
             partial(_run, selection.communicator, collective, parts, name), sends, recvs, asynchronous
         )
 
+    def allreduce(
+        self, send: torch.Tensor, recv: torch.Tensor, op: str, epilogue: Epilogue | None = None
+    ) -> None:
+        """On the schedule, whatever the size."""
+        selection = self.selection("allreduce", send)
+        assert selection
+        count("allreduce", size_of([send]), scheduled=True)
+        call = partial(selection.communicator.allreduce, send, recv, op=op, epilogue=epilogue)
+        (self._orders["allreduce"] if send.is_cuda else self.host_order).ours(call, [send], [recv], False)
+
     def leave(self, collective: str, tensors: Tensors, size: int) -> None:
         """Count a call that goes to NCCL or gloo, unless that would break the one order of summation."""
         is_sum = collective in REDUCING and any(tensor.is_floating_point() for tensor in tensors)
@@ -181,7 +192,7 @@ class Dispatcher:
                 selection.communicator.backend.close(abort=abort)
 
 
-DispatcherOf: TypeAlias = Callable[[dist.ProcessGroup, torch.device], Dispatcher]
+DispatcherOf: TypeAlias = Callable[[dist.ProcessGroup], Dispatcher]
 _open: list[Dispatcher] = []
 
 

@@ -25,7 +25,7 @@ def attach_shards(modules: Sequence[FSDPModule], dispatcher_of: DispatcherOf) ->
             mesh: Any = parameters.mesh_info
             replicas = getattr(mesh, "replicate_process_group", None)
             if type(replicas) is dist.ProcessGroup:
-                mesh.replicate_process_group = SynthGroup(dispatcher_of(replicas, parameters.device))
+                mesh.replicate_process_group = SynthGroup(dispatcher_of(replicas))
 
 
 class _Carried:
@@ -53,7 +53,7 @@ class _Carried:
         stock: Callable[[], Any],
     ) -> Any:
         unsharded = max(send, recv, key=torch.numel)
-        dispatcher = self._dispatcher_of(group, unsharded.device)
+        dispatcher = self._dispatcher_of(group)
         work = dispatcher.offer(collective, [([send], [recv])], op, asynchronous=asynchronous)
         selection = work and dispatcher.selection(collective, unsharded)
         self._pool = selection.pool if selection else None

@@ -14,7 +14,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from synth.errors import InputError
 from synth.files import PathLike
-from synth.runtime.bootstrap.group import DEFAULT_TIMEOUT
 from synth.runtime.communicator import Source
 from synth.topology.graph import Topology
 from synth.torch.adasum import adasum
@@ -69,7 +68,7 @@ def attach(
         for module in replicated:
             group = module.process_group
             if dist.get_backend(group) != NAME and can_serve("DDP"):
-                group = SynthGroup(dispatcher_of(group, next(module.parameters()).device))
+                group = SynthGroup(dispatcher_of(group))
             _attach_adasum(module, group)
     elif replicated and can_serve("DDP"):
         for module in replicated:
@@ -82,7 +81,7 @@ def attach(
 
 def _attach_hook(model: DistributedDataParallel, dispatcher_of: DispatcherOf) -> None:
     group, parameter = model.process_group, next(model.parameters())
-    dispatcher = dispatcher_of(group, parameter.device)
+    dispatcher = dispatcher_of(group)
     # Without a hook, DDP saves a pass over the gradients.
     if not (selection := dispatcher.selection("allreduce", parameter)):
         return
@@ -149,21 +148,12 @@ def _still_training(group: dist.ProcessGroup, device: torch.device) -> Any:
 _dispatchers: list[tuple[dist.ProcessGroup, TorchSettings, Dispatcher]] = []
 
 
-def _dispatcher(settings: TorchSettings, group: dist.ProcessGroup, device: torch.device) -> Dispatcher:
+def _dispatcher(settings: TorchSettings, group: dist.ProcessGroup) -> Dispatcher:
     """Models of one group share their communicators, which last until the process ends."""
     if dist.get_backend(group) == NAME:
         raise InputError(f'the "{NAME}" process group serves this model already; leave attach out')
     for known, asked, dispatcher in _dispatchers:
         if known is group and asked == settings:
             return dispatcher
-    store = dist.distributed_c10d._get_process_group_store(group)
-    members = Members(group, store, dist.get_process_group_ranks(group), _timeout(group, device))
-    _dispatchers.append((group, settings, Dispatcher(members, settings, one_order=False)))
+    _dispatchers.append((group, settings, Dispatcher(Members.of(group), settings, one_order=False)))
     return _dispatchers[-1][-1]
-
-
-def _timeout(group: dist.ProcessGroup, device: torch.device) -> float:
-    try:
-        return group._get_backend(device).options._timeout.total_seconds()
-    except (AttributeError, RuntimeError):  # only NCCL and gloo are known to tell
-        return DEFAULT_TIMEOUT

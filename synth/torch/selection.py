@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from synth.errors import InputError
 from synth.runtime import startup
-from synth.runtime.bootstrap.group import agree
+from synth.runtime.bootstrap.group import DEFAULT_TIMEOUT, agree
 from synth.runtime.bootstrap.torch import TorchGroup
 from synth.runtime.communicator import Communicator
 from synth.runtime.startup.tuning import NATIVE, SIZES, Choices, Framework, Times, conditions
@@ -42,6 +42,15 @@ class Members(TorchGroup):
     ) -> None:
         super().__init__(store, stock.rank(), len(job_ranks))
         self.stock, self.job_ranks, self.timeout = stock, job_ranks, timeout
+
+    @classmethod
+    def of(cls, group: dist.ProcessGroup) -> Members:
+        stock, store = getattr(group, "stock", group), dist.distributed_c10d._get_process_group_store(group)
+        timeout = DEFAULT_TIMEOUT
+        for device in map(torch.device, ("cpu", "cuda")):
+            with suppress(AttributeError, RuntimeError):  # only NCCL and gloo are known to tell
+                timeout = stock._get_backend(device).options._timeout.total_seconds()
+        return cls(stock, store, dist.get_process_group_ranks(group), timeout)
 
     def leave_together(self, seconds: float) -> bool:
         """Whether all call this within `seconds` of each other. All get the same answer, however late."""
@@ -153,6 +162,7 @@ def _schedules(collective: str, members: Members, settings: TorchSettings) -> li
         job_ranks=members.job_ranks,
         timeout=members.timeout,
         invariant=settings.invariant,
+        one_owner=settings.one_owner,
     )
 
 

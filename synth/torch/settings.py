@@ -34,6 +34,7 @@ class TorchSettings(NamedTuple):
     max_blocks: int | None
     backend: str  # for tensors on GPUs
     invariant: bool
+    one_owner: bool = False
 
     @classmethod
     def of(

@@ -62,7 +62,15 @@ def test_schedule_1_small():
 
 
 @pytest.mark.parametrize(
-    "name", ["schedule-1", "schedule-1-custom", "schedule-1-groups", "schedule-2", "schedule-2-invariant"]
+    "name",
+    [
+        "schedule-1",
+        "schedule-1-custom",
+        "schedule-1-groups",
+        "schedule-2",
+        "schedule-2-invariant",
+        "schedule-2-wire",
+    ],
 )
 def test_a_schedule_costs_what_it_did_when_it_was_saved(name):
     schedules = synth.load_schedule(HERE / f"{name}.json")

@@ -31,8 +31,10 @@ from synth.runtime.bootstrap.launchers import join
 from synth.runtime.buffers import DTYPES, OPS
 from synth.runtime.startup.tuning import NATIVE
 from synth.schedule.file import load_schedule
+from synth.schedule.wire import WIRES
 from synth.solvers.baselines import baselines
 from tests.custom.examples import check_custom_call, random_blocks
+from tests.runtime import computing
 from tests.runtime.gpu_schedules import path_of
 from tests.runtime.gpu_traffic import Traffic, kernels
 from tests.runtime.reference import check_call, check_largest_average
@@ -41,7 +43,7 @@ from tests.topologies import switch
 
 PATIENCE = 60
 TIMEOUTS = {"fused": 15, "mixed": 40, "nccl": 40}
-FLOAT32 = DTYPES["float32"]
+FLOAT32, BFLOAT16 = DTYPES["float32"], DTYPES["bfloat16"]
 MIB = (1 << 20) // FLOAT32.itemsize
 FAILURES = Exception, pytest.fail.Exception
 
@@ -144,6 +146,39 @@ class Checks:
         for name, count in itertools.product(["float16", "float32"], [100, 300_001]):
             with self.noting():
                 check_largest_average(self.communicator, DTYPES[name], count)
+
+    def epilogues(self):
+        """On an irregular schedule, and on two shots, where `fused` has all three of its ways."""
+        with self.connect(two_shot(self.ranks)) as regular:
+            arrays = itertools.cycle([regular.empty(3 * MIB, BFLOAT16) for _ in range(4)])
+
+            def shared(values):
+                view = next(arrays)[: values.size].reshape(values.shape)
+                view.set(values)
+                return view
+
+            for communicator, shape, upload in [
+                (self.communicator, (301, 1001), None),
+                (regular, (3, 1024), None),
+                (regular, (700, 1024), None),
+                (regular, (700, 1024), shared),
+            ]:
+                with self.noting():
+                    computing.check_rms_norm(communicator, shape, BFLOAT16, in_place=True, upload=upload)
+            for communicator, upload in (self.communicator, None), (regular, shared):
+                with self.noting():
+                    computing.check_elementwise(communicator, (MIB + 5,), BFLOAT16, upload=upload)
+
+    def wires(self):
+        for seed, (wire, kind) in enumerate(WIRES.items()):
+            name = "reducescatter" if seed == 1 else "allreduce"
+            schedule = computing.narrow(self.solved[name].schedules[0], wire, seed % 2)
+            with self.connect(schedule) as communicator:
+                for count in 5, 5, 300_001:
+                    with self.noting():
+                        computing.check_against_the_host(
+                            communicator, schedule, count, DTYPES[kind.data], in_place=self.rank % 2
+                        )
 
     def awkward(self):
         """Sliced random trees with relays, and slots that are sent and written at once."""
@@ -320,6 +355,20 @@ class Checks:
                 communicator.synchronize()
             cupy.cuda.Device().synchronize()
             self.expect(cupy.isnan(seen_later).all())
+        self.group.exchange(None, "notice the stall", PATIENCE)
+        communicator.backend.close(abort=True)
+
+    def relay(self):
+        """Rank 1 gives up on rank 0 long before rank 2 would on rank 1. It must not pass on old data."""
+        communicator = self.connect(chain("broadcast", self.ranks), timeout=[6, 6, 12][self.rank])
+        communicator.broadcast(data := cupy.ones(100))
+        communicator.synchronize()
+        if self.rank:
+            communicator.broadcast(data := cupy.ones(101))
+            with suppress(CommunicationError):
+                communicator.synchronize()
+            cupy.cuda.Device().synchronize()
+            self.expect(cupy.isnan(data).all())
         self.group.exchange(None, "notice the stall", PATIENCE)
         communicator.backend.close(abort=True)
 

@@ -12,14 +12,17 @@ from synth.collective import NAMES
 from synth.runtime.backends.fused import launch
 from synth.runtime.backends.kernels import with_elements
 from synth.runtime.buffers import DTYPES
+from synth.runtime.lowering.compute import Compute
+from synth.runtime.lowering.epilogue import _OPERATIONS, EpilogueCode, Extent, trace
 from synth.runtime.lowering.network import MessageRing
 from synth.runtime.lowering.program import Access, Island, Storage, Transport, compile_program
 from synth.runtime.lowering.tasks import PORT, ROW_BYTES, TASK, Tiling
 from synth.runtime.lowering.unrolled import count_cells, unroll
+from synth.runtime.lowering.wires import Narrowing
 from synth.schedule.dataflow import Dataflow
 from tests.runtime.schedules import chain, from_rows, random_schedule, two_shot
 
-NCCL_SIZES = {"THREADS": 256, "TILE_BYTES": 8192, "OFFSET_BITS": 48}
+NCCL_SIZES = {"THREADS": 256, "WARP_BYTES": 1024, "OFFSET_BITS": 48}
 BUFFERED, DIRECT = Access(), Access(reads=True, writes=True)
 
 
@@ -106,6 +109,8 @@ def test_cells_and_flags_do_not_overlap(unit_bytes):
     [
         "results",
         "averages",
+        "epilogues",
+        "wires",
         "fences",
         "wrap",
         "faults",
@@ -119,6 +124,13 @@ def test_cells_and_flags_do_not_overlap(unit_bytes):
 def test_the_kernels_and_their_backend_on_an_emulated_gpu(check):
     command = [sys.executable, "-m", "tests.runtime.emulator.checks", check]
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+
+
+def every_operation(total, state):
+    for name in _OPERATIONS:
+        operation = getattr(np, name)
+        state[...] = operation(*[total, state, 2][: getattr(operation, "nin", 3)])
+    return np.mean(state, axis=-1, keepdims=True)
 
 
 def ptx(folder, source):
@@ -140,9 +152,10 @@ def test_the_kernels_compile_with_the_hosts_layout_and_hold_no_emulation(tmp_pat
         tmp_path, launch.source("interpreter.cu", DTYPES["bfloat16"], "avg", constants) + layout
     )
     assert "st.release.sys" in interpreter
-    beside_nccl = with_elements(
-        ["combine.cu", "spoil.cuh", "guard.cu"], DTYPES["float16"], "avg", **NCCL_SIZES
-    )
+    # No call has both, but so one run of the compiler reads all the code.
+    traced = trace(every_operation, ("state",), ())
+    both = Compute(Narrowing("float8", 260), EpilogueCode(traced, (("state", Extent.SHARD, True),), 512))
+    beside_nccl = with_elements(["combine.cu", "guard.cu"], DTYPES["bfloat16"], "avg", both, **NCCL_SIZES)
     assert ptx(tmp_path, beside_nccl).count(".entry") == 2
     assert "ld.acquire.sys" in interpreter
 
@@ -152,6 +165,7 @@ def test_the_kernels_compile_with_the_hosts_layout_and_hold_no_emulation(tmp_pat
         "SLICES": 1,
         "CELLS": count_cells(program),
         "ROWS": 1,
+        "TEAM": 1,
         "ALIGNED": 0,
     }
     plain, paced = (

@@ -26,7 +26,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(unavailable() is not None, rea
 # Eight ranks come first, and `types` first of all, since it compiles the kernels for the rest in parallel.
 ON_BOTH = {
     8: ("types", *NAMES, "bits", "capture"),
-    5: (*NAMES, "bits", "awkward", "empty", "custom"),
+    5: (*NAMES, "bits", "awkward", "empty", "custom", "epilogues", "wires"),
     3: (*NAMES, "streams", "capture", "protocols", "native", "tune"),
     2: (*NAMES, "many_arrays", "torch"),
 }
@@ -36,7 +36,7 @@ ON_ONE = {
         5: ("side_by_side", "wrap"),
         3: ("auto", "vanishing", "registered", "private_memory", "missing", "other_size"),
     },
-    "nccl": {2: ("deadline",)},
+    "nccl": {3: ("relay",), 2: ("deadline",)},
 }
 CHECKS = {
     (backend, ranks): (*ON_BOTH[ranks], *ON_ONE[backend].get(ranks, ()))
@@ -51,6 +51,8 @@ CHECKS["mixed", 5] = (
     "awkward",
     "empty",
     "custom",
+    "epilogues",
+    "wires",
     "capture",
     "beside_pytorch",
     "lost",

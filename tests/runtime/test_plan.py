@@ -37,7 +37,7 @@ def test_one_aligned_message_per_peer_and_step_that_both_ends_agree_on(name):
 @pytest.mark.parametrize("seed", range(3))
 def test_what_runs_at_once_on_a_gpu_touches_separate_memory(name, seed):
     for plan in plans(random_schedule(name, 5, seed), 61):
-        length, _, first_operand, operands, _, first_target, targets = (
+        length, _, _, first_operand, operands, _, first_target, targets = (
             part.tolist() for part in plan.combines
         )
         for step in plan.steps:

@@ -3,6 +3,7 @@
 They compare only after their last collective, so that a rank with a wrong result leaves none waiting.
 """
 
+import copy
 import os
 import warnings
 from contextlib import nullcontext
@@ -21,8 +22,9 @@ from synth.errors import InputError
 from synth.runtime import Communicator
 from synth.runtime.startup.tuning import NATIVE, Choice
 from synth.topology.graph import Link, Topology
-from synth.torch import attach, private, selection, traffic
+from synth.torch import ShardedAdamW, attach, private, selection, traffic
 from synth.torch.settings import TorchSettings
+from tests.runtime.schedules import two_shot
 from tests.training.group_checks import (
     bound_device,
     covered_calls,
@@ -270,7 +272,44 @@ def by_the_paper(gradients):
     return (1 - a @ b / (2 * a @ a)) * a + (1 - a @ b / (2 * b @ b)) * b
 
 
-def adasum(rank):
+def sharded_adamw(rank):
+    """Beside DDP with PyTorch's AdamW, through a checkpoint that each loads from the other."""
+
+    def made(kind, **options):
+        model = transformer.build(rank.device)
+        vectors, matrices = (
+            [each for each in model.parameters() if (each.dim() > 1) == side] for side in (0, 1)
+        )
+        groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0}]
+        optimizer = kind(groups, lr=0.01, betas=(0.8, 0.95), eps=1e-5, weight_decay=0.1, **options)
+        return DistributedDataParallel(model) if kind is torch.optim.AdamW else model, optimizer
+
+    def trained(model, optimizer):
+        return list(transformer.train(model, rank.device, STEPS, optimizer))
+
+    schedule, rest = two_shot(rank.ranks), []
+    with rank.world(rank.stock):
+        stock, ours = made(torch.optim.AdamW), made(ShardedAdamW, schedules=schedule)
+        expected, found = trained(*stock), trained(*ours)
+        states = [copy.deepcopy(optimizer.state_dict()) for _, optimizer in (stock, ours)]
+        for (model, optimizer), state in zip((ours, stock), states, strict=True):
+            optimizer.load_state_dict(copy.deepcopy(state))
+            optimizer.param_groups[0]["lr"] = 0.002
+            model.zero_grad()  # which takes the gradients out of their buffer
+            rest.append(trained(model, optimizer))
+        with mock.patch.dict(os.environ, SYNTH_DISABLE="1"):
+            disabled = trained(*made(ShardedAdamW))
+    for each in found, disabled:
+        assert_same_training(each, expected)
+    assert rest[0] == pytest.approx(rest[1], rel=2e-3)
+    torch.testing.assert_close(
+        states[1]["state"], states[0]["state"], rtol=0.02, atol=1e-5, check_device=False
+    )
+    kept = sum(len(moment) for bucket in ours[1]._buckets for moment in bucket.moments.values())
+    assert kept <= 1.1 * 2 * PARAMETERS / rank.ranks
+
+
+def adasum(rank, groups=((0, 1, 2, 3), (0, 1, 3), (1, 2))):
     def gradient(number):
         torch.manual_seed(0)
         model = torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Tanh(), torch.nn.Linear(7, 3)).to(
@@ -281,12 +320,12 @@ def adasum(rank):
             lambda model: model(rank.tensor(range(number, number + 5)).sin()).square().sum().backward(),
         )
 
-    alone, found = [gradient(number) for number in range(4)], []
+    alone, found = [gradient(number) for number in range(rank.ranks)], []
     for model, backward in alone:
         backward(model)
     with rank.world(rank.stock):
-        for members in [0, 1, 2, 3], [0, 1, 3], [1, 2]:
-            group = dist.new_group(members)
+        for members in groups:
+            group = dist.new_group(list(members))
             if rank.number in members:
                 model, backward = gradient(rank.number)
                 model = DistributedDataParallel(model, process_group=group)
@@ -359,6 +398,7 @@ ANYWHERE = {
             other_calls,
             tuned,
             adasum,
+            sharded_adamw,
             invariant,
         )
     },

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from synth.runtime import claim_gpu
 from synth.torch import attach, traffic
 from tests.runtime.schedules import two_shot
+from tests.training.checks import adasum
 from tests.training.rank import Rank, transformer
 
 
@@ -25,6 +26,11 @@ def side_by_side(rank):
         losses = list(transformer.train(model, rank.device, 200))
     assert losses[-1] < losses[0] / 2
     assert (traffic()["allgather"].stock_calls, traffic()["reducescatter"].scheduled_calls) == (0, 0)
+
+
+def adasum_of_eight(rank):
+    rank.files = [f"dgx-h100-{name}" for name in ("alltoall", "allreduce", "allgather")]
+    adasum(rank, [range(8)])
 
 
 def killed(rank):

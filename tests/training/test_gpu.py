@@ -58,6 +58,10 @@ def test_our_kernel_and_nccl_train_side_by_side(tmp_path):
     run(8, "gpu_jobs", "side_by_side", tmp_path)
 
 
+def test_adasum_on_eight_ranks(tmp_path):
+    run(8, "gpu_jobs", "adasum_of_eight", tmp_path)
+
+
 def test_no_checkpoint_follows_the_death_of_a_rank(tmp_path):
     run(3, "gpu_jobs", "watched", tmp_path)
     statuses = [int((tmp_path / f"status.{rank}").read_text()) for rank in range(3)]

@@ -25,7 +25,7 @@ from synth.runtime.backends.base import Backend, Call, Shape
 from synth.runtime.bootstrap.gpus import claim_gpu
 from synth.runtime.bootstrap.group import AUTO, Group
 from synth.runtime.buffers import DTYPES, describe
-from synth.runtime.lowering.plan import ALIGNMENT
+from synth.runtime.lowering.compute import ALIGNMENT
 from synth.schedule.dataflow import Dataflow
 from synth.schedule.table import Op, Schedule, Sends
 from synth.topology.graph import Link, Topology

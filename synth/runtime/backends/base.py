@@ -5,7 +5,8 @@ from __future__ import annotations
 import platform
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,7 +15,8 @@ from numpy.typing import NDArray
 from synth.collective import Collective
 from synth.errors import InputError
 from synth.runtime.bootstrap.group import Group
-from synth.runtime.buffers import DType
+from synth.runtime.buffers import Buffer, DType
+from synth.runtime.lowering.compute import PLAIN, Compute
 from synth.runtime.lowering.plan import Plan, make_plan
 from synth.schedule.dataflow import Dataflow
 from synth.schedule.table import Schedule
@@ -32,9 +34,22 @@ class Shape(NamedTuple):
     block_length: int
     dtype: DType
     in_place: bool
+    compute: Compute = PLAIN
 
     def plan(self) -> Plan:
-        return make_plan(self.flow, self.rank, self.block_length, self.dtype.itemsize, self.in_place)
+        return make_plan(
+            self.flow, self.rank, self.block_length, self.dtype.itemsize, self.in_place, self.compute
+        )
+
+
+class Arguments(NamedTuple):
+    """Of an epilogue. For shards, `owned` lists two numbers of bytes for each range that the rank finishes:
+    where it starts, and how many before it are other ranks'."""
+
+    function: Callable[..., Any]
+    arrays: tuple[Buffer, ...]
+    numbers: dict[str, float]
+    owned: Buffer | None
 
 
 class Call(NamedTuple):
@@ -50,6 +65,13 @@ class Call(NamedTuple):
     stream: int
     busy_on: tuple[int, ...]  # other streams that still work on the arrays
     own: tuple[int, int] = 0, 0  # the bytes of the output that the rank gives itself
+    arguments: Arguments | None = None
+
+    @property
+    def addresses(self) -> int:
+        """The bits that are set in any array's address."""
+        more = (array.address for array in (self.arguments.arrays if self.arguments else ()))
+        return reduce(or_, more, self.input | self.output)
 
 
 Prepared: TypeAlias = Callable[[], None]
@@ -132,6 +154,10 @@ class Backend(ABC):
     @abstractmethod
     def upload(self, array: NDArray[Any]) -> Any:
         """A copy of a NumPy array that this backend can work on."""
+
+    def table(self, array: NDArray[Any]) -> Any:
+        """The same, for calls on any stream to read."""
+        return self.upload(array)
 
     @abstractmethod
     def download(self, array: Any) -> NDArray[Any]: ...

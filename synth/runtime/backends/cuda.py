@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from synth.errors import InputError
 from synth.runtime.backends.base import Backend, Call, Prepared
+from synth.runtime.backends.driver import beside_a_capture
 from synth.runtime.backends.emulation import EmulatedLinks
 from synth.runtime.bootstrap.group import Group
 from synth.runtime.buffers import DType
@@ -116,6 +117,10 @@ class GpuBackend(Backend):
 
     def upload(self, array: NDArray[Any]) -> Any:
         return cupy.array(array)
+
+    def table(self, array: NDArray[Any]) -> Any:
+        with beside_a_capture():
+            return self._order.table(array)
 
     def download(self, array: Any) -> NDArray[Any]:
         return np.asarray(array.get())

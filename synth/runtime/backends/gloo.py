@@ -178,7 +178,7 @@ def _gist(error: Exception) -> str:
 
 def run_native(gloo: Any, call: Call) -> None:
     """gloo's own collective, with the buffers and results of ours. Each wait has the timeout of `gloo`."""
-    flow, _, length, dtype, in_place = call.shape
+    flow, _, length, dtype, in_place, _ = call.shape
     name, root, kind = flow.collective.name, flow.collective.root, getattr(torch, dtype.name)
     send, recv = _tensor(call.input, call.input_bytes, kind), _tensor(call.output, call.output_bytes, kind)
     op, is_root = _OPS.get(call.op, dist.ReduceOp.SUM), gloo.rank() == root

@@ -15,7 +15,8 @@ from synth.runtime.backends.base import CACHED_PLANS, Backend, Call, Shape
 from synth.runtime.bootstrap.group import CommunicationError, Group
 from synth.runtime.bootstrap.threads import ThreadGroup
 from synth.runtime.buffers import HOST, DType
-from synth.runtime.lowering.plan import OFFSET_BITS, OFFSET_MASK, Combines, Message
+from synth.runtime.lowering.epilogue import Extent
+from synth.runtime.lowering.plan import OFFSET_BITS, OFFSET_MASK, PACKED, ROUNDED, Combines, Message
 
 Array: TypeAlias = NDArray[Any]
 Parcels: TypeAlias = list[tuple[int, Array]]
@@ -51,18 +52,28 @@ class HostBackend(Backend):
             for step in plan.steps:
                 self.transfer(parcels(step.sends), parcels(step.receives), call, step.number)
                 for row in step.combines:
-                    self._combine(plan.combines, row, areas, call.op)
+                    self._combine(plan.combines, row, areas, call)
 
-    def _combine(self, combines: Combines, row: int, areas: tuple[Array, ...], op: str) -> None:
-        length = int(combines.length[row])
+    def _combine(self, combines: Combines, row: int, areas: tuple[Array, ...], call: Call) -> None:
+        length, op, dtype, wire = (
+            int(combines.length[row]),
+            call.op,
+            call.shape.dtype,
+            call.shape.compute.wire,
+        )
 
-        def pieces(first: Array, addresses: Array) -> list[Array]:
+        def places(first: Array, addresses: Array) -> list[tuple[int, Array]]:
             return [
-                areas[address >> OFFSET_BITS][address & OFFSET_MASK :][:length]
+                (address, areas[address >> OFFSET_BITS & 3][address & OFFSET_MASK :])
                 for address in addresses[first[row] : first[row + 1]].tolist()
             ]
 
-        operands = pieces(combines.first_operand, combines.operands)
+        def read(address: int, memory: Array) -> Array:
+            if wire and address & PACKED:
+                return wire.unpack(memory.view(np.uint8), length, dtype)
+            return wire.rounded(memory[:length]) if wire and address & ROUNDED else memory[:length]
+
+        operands = [read(*place) for place in places(combines.first_operand, combines.operands)]
         result = operands[0]
         if len(operands) > 1:
             # As on the GPU, the two half types are combined in float32 and rounded once.
@@ -78,8 +89,15 @@ class HostBackend(Backend):
                 _UFUNCS[op](result, operand.astype(wide, copy=False), out=result)
             if op == "avg" and (count := int(combines.divisor[row])):
                 result = average(result, count)
-        for target in pieces(combines.first_target, combines.targets):
-            target[:] = result
+        result = result.astype(dtype, copy=False)
+        if call.arguments and combines.divisor[row]:
+            result = _finished(result, int(combines.position[row]), call)
+        for address, memory in places(combines.first_target, combines.targets):
+            if wire and address & PACKED:
+                packed = wire.pack(result)
+                memory.view(np.uint8)[: len(packed)] = packed
+            else:
+                memory[:length] = wire.rounded(result) if wire and address & ROUNDED else result
 
     def synchronize(self) -> None:
         """Calls on the host are done when they return."""
@@ -109,7 +127,7 @@ class NumpyBackend(HostBackend):
 
     def transfer(self, sends: Parcels, receives: Parcels, call: Call, step: int) -> None:
         name = call.shape.flow.collective.name
-        label = name, call.size, call.shape.dtype, call.op, step
+        label = name, call.size, call.shape.dtype, call.op + " and an epilogue" * bool(call.arguments), step
         for peer, data in sends:
             self._group.post(peer, self._channel, (label, data.copy()))
         for peer, memory in receives:
@@ -124,6 +142,30 @@ class NumpyBackend(HostBackend):
                     f"rank {self.rank} is in {mine}, but rank {peer} in {other}; all must make the same calls"
                 )
             memory[:] = data
+
+
+def _finished(total: Array, position: int, call: Call) -> Array:
+    """The epilogue of the sums from element `position` on."""
+    given, code, itemsize = call.arguments, call.shape.compute.epilogue, total.itemsize
+    assert given
+    assert code
+    shape, starts = (-1, code.line_bytes // itemsize or len(total)), {Extent.WHOLE: position}
+    if given.owned:
+        start, skipped = view(given.owned.address, 8 * given.owned.length, given.owned.dtype).reshape(-1, 2).T
+        starts[Extent.SHARD] = position - skipped[start <= position * itemsize][-1] // itemsize
+    parts = {}
+    for (name, extent, _), array in zip(code.arrays, given.arrays, strict=True):
+        whole = view(array.address, array.length * array.dtype.itemsize, array.dtype)
+        parts[name] = (
+            whole if extent is Extent.COLUMNS else whole[starts[extent] :][: len(total)].reshape(shape)
+        )
+    wide = {name: part.astype(np.float32) for name, part in parts.items()}
+    numbers = {name: np.float32(number) for name, number in given.numbers.items()}
+    result = total.astype(np.float32).reshape(shape)
+    result[...] = given.function(result, **wide, **numbers)
+    for name in code.trace.written:
+        parts[name][...] = wide[name]
+    return result.ravel()
 
 
 def view(address: int, size: int, dtype: DType) -> Array:

@@ -22,6 +22,8 @@ def fingerprint(sets: Sequence[ScheduleSet]) -> str:
             columns = schedule.block, schedule.symmetry.generators, *schedule.sends
             shapes = [column.shape for column in columns]
             digest.update(f"{schedule.collective} {start} {schedule.slices} {shapes}".encode())
+            if schedule.wire:
+                digest.update(f"{schedule.wire.name} {schedule.wire.since.tolist()}".encode())
             digest.update(schedule.share.astype("<f8").tobytes())
             for column in columns:
                 digest.update(np.asarray(column, "<i8").tobytes())

@@ -18,6 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from synth.arrays import Ints
+from synth.runtime.lowering.compute import ALIGNMENT
 from synth.runtime.lowering.program import NETWORK_BEATS, FusedProgram, Transfers
 
 END_OF_CALL = 2**31 - 1
@@ -60,9 +61,14 @@ class MessageRing:
         transfers, slots = program.transfers, program.slots
         order = np.lexsort((transfers.chunk, transfers.step, transfers.peer, transfers.outgoing))
         order = order[transfers.rank[order] == rank]
-        # A round may gain two vectors by rounding.
-        vectors = np.ceil((slots.end - slots.start) * slots.units * (unit_bytes / program.slices / 16)) + 2
-        size, offset = 16 * vectors.astype(np.int64)[transfers.chunk], np.zeros(len(transfers.rank), np.int64)
+        # A round may gain two grains by rounding.
+        wire, grain = program.compute.wire, program.compute.grain
+        grains = np.ceil((slots.end - slots.start) * slots.units * (unit_bytes / program.slices / grain)) + 2
+        size, offset = (
+            grain * grains.astype(np.int64)[transfers.chunk],
+            np.zeros(len(transfers.rank), np.int64),
+        )
+        size = np.where(transfers.is_narrow, wire.size(size), size) if wire else size + -size % ALIGNMENT
         offset[order] = np.cumsum(size[order]) - size[order]
         cells = int((transfers.used - transfers.step)[order].max(initial=NETWORK_BEATS))
         return cls(transfers, order, offset, size, cells, int(size[order].sum()))

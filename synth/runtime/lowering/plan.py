@@ -22,17 +22,19 @@ from bisect import bisect_left
 from collections import defaultdict
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from synth.arrays import Bools, Ints
+from synth.runtime.lowering.compute import ALIGNMENT, PLAIN, Compute
 from synth.schedule.dataflow import INPUT, Dataflow, buffer_blocks, offsets, slots_of
 
 OFFSET_BITS = 48
 OFFSET_MASK = (1 << OFFSET_BITS) - 1
-ALIGNMENT = 16
+ROUNDED, PACKED = 4 << OFFSET_BITS, 8 << OFFSET_BITS
+"""Bits of a combine's address, for a narrow value: it lies in its own type, or in a message."""
 
 
 class Area(IntEnum):
@@ -61,10 +63,11 @@ class Combines(NamedTuple):
 
     Its operands are the addresses `operands[first_operand[i]:first_operand[i + 1]]`, and likewise its
     targets. With one operand it is a copy. For an average of floats, each operand is first halved
-    `halvings` times. A row that completes a sum has a `divisor`.
+    `halvings` times. A row that completes a sum has a `divisor`, and its `position` in the block.
     """
 
     length: Ints
+    position: Ints
     divisor: Ints  # or 0
     first_operand: Ints
     operands: Ints
@@ -97,9 +100,11 @@ class Plan:
     scratch: int
 
 
-def make_plan(flow: Dataflow, rank: int, count: int, itemsize: int, in_place: bool) -> Plan:
+def make_plan(
+    flow: Dataflow, rank: int, count: int, itemsize: int, in_place: bool, compute: Compute = PLAIN
+) -> Plan:
     """The plan for units of `count` elements. Its messages do not depend on `in_place`."""
-    return _Planner(flow, rank, count, ALIGNMENT // itemsize, in_place).plan()
+    return _Planner(flow, rank, count, itemsize, in_place, compute).plan()
 
 
 class _Gathered(NamedTuple):
@@ -111,13 +116,16 @@ class _Gathered(NamedTuple):
 
 
 class _Planner:
-    def __init__(self, flow: Dataflow, rank: int, count: int, grain: int, in_place: bool) -> None:
-        self.flow, self.rank, self.count, self.grain, self.in_place = flow, rank, count, grain, in_place
+    def __init__(
+        self, flow: Dataflow, rank: int, count: int, itemsize: int, in_place: bool, compute: Compute
+    ) -> None:
+        self.flow, self.rank, self.count, self.itemsize, self.in_place = flow, rank, count, itemsize, in_place
+        self.compute, self.is_narrow = compute, flow.values.is_narrow & bool(compute.wire)
         self.scratch, self.combines = 0, _CombineTable()
         self.slice = np.arange(flow.schedule.slices)
         chunks, self.slot = np.unique(flow.values.chunk, return_inverse=True)
         self.slots = slots = slots_of(flow.schedule, rank, chunks)
-        self.start, end = slots.borders(len(self.slice), count, grain)
+        self.start, end = slots.borders(len(self.slice), count, compute.grain // itemsize)
         self.length = end - self.start
 
     def plan(self) -> Plan:
@@ -132,17 +140,26 @@ class _Planner:
         kept[sent[~fresh]] = kept[operand[stays]] = True
 
         given = self._prepare_input() + self.slots.input_block[:, None] * self.count + self.start
-        homes = self._homes(made[kept[made]], np.append(made, user[leaves]))
-        place = np.where((step == INPUT)[:, None], given[slot], homes[slot])
+        # An epilogue may read what the output held before, so then only results go there.
+        touched, early = np.append(made, user[leaves]), ~values.is_result & bool(self.compute.epilogue)
+        place = self._homes(made[(kept & ~early)[made]], touched, self.slots.output_block)[slot]
+        if early.any():
+            place[early] = self._homes(made[(kept & early)[made]], touched, np.array(-1))[slot[early]]
+        place = np.where((step == INPUT)[:, None], given[slot], place) + ROUNDED * self.is_narrow[:, None]
         outgoing = self._gather(sent, due, values.rank[user[leaves]], place[sent], kept[sent])
         # A copy lands at home, unless the value that it replaces leaves in the same step.
         moment, joined = slot * self.flow.schedule.depth + step, user[arrives]
         harmless = ~reduces[joined] & ~np.isin(moment[joined], moment[user[leaves]])
-        incoming = self._gather(joined, step[joined], values.rank[operand[arrives]], place[joined], harmless)
+        incoming = self._gather(
+            operand[arrives], step[joined], values.rank[operand[arrives]], place[joined], harmless
+        )
 
         combine = np.zeros(place.shape, np.int64)
         combine[made] = self.combines.add(
-            step[made, None] + self.slice, self.length[slot[made]], values.divisor[made, None]
+            step[made, None] + self.slice,
+            self.length[slot[made]],
+            values.divisor[made, None],
+            self.start[slot[made]],
         )
         halvings = values.halvings[user] - values.halvings[operand]
         for edge, address in (arrives, incoming.address), (stays, place[operand[stays]]):
@@ -168,19 +185,21 @@ class _Planner:
         ]
         return Plan(self.flow.collective.name, self.rank, steps, combines, self.scratch)
 
-    def _aligned(self, length: Ints) -> Ints:
-        return -(-length // self.grain) * self.grain
+    def _aligned(self, length: Any) -> Any:
+        return length + -length % (ALIGNMENT // self.itemsize)
 
     def _reserve(self, length: int) -> int:
         address = Area.SCRATCH.start + self.scratch
-        self.scratch += -(-length // self.grain) * self.grain
+        self.scratch += self._aligned(length)
         return address
 
     def _prepare_input(self) -> int:
         """Copy what the rank gives to itself, and return the address at which the input is read."""
         collective, count = self.flow.collective, self.count
         inputs, outputs = buffer_blocks(collective, self.rank)
-        if not self.in_place:
+        if self.compute.epilogue and collective.ranks == 1:
+            self.combines.copy(-1, count, [Area.INPUT.start], [Area.OUTPUT.start], divisor=1)
+        elif not self.in_place:
             own = np.intersect1d(inputs[collective.contributor_count(inputs) == 1], outputs)
             source, target = (offsets(collective, buffer, own) * count for buffer in (inputs, outputs))
             self.combines.copy(
@@ -193,17 +212,17 @@ class _Planner:
             return copy
         return Area.INPUT.start
 
-    def _homes(self, stored: Ints, touched: Ints) -> Ints:
+    def _homes(self, stored: Ints, touched: Ints, output_block: Ints) -> Ints:
         """A chunk that passes through gets a ring with a cell for each slice that is here at one time.
 
         It is here from the first of the values `stored` until the last of those `touched`.
         """
-        slots, step = self.slots, self.flow.values.step
-        home = Area.OUTPUT.start + slots.output_block[:, None] * self.count + self.start
+        step = self.flow.values.step
+        home = Area.OUTPUT.start + output_block[..., None] * self.count + self.start
         first, last = np.full(len(home), np.iinfo(np.int64).max), np.full(len(home), -1)
         np.minimum.at(first, self.slot[stored], step[stored])
         np.maximum.at(last, self.slot[touched], step[touched])
-        passing = (slots.output_block < 0) & (first <= last)
+        passing = (output_block < 0) & (first <= last)
         first, last = first[passing], last[passing]
         cells = np.minimum(last - first + 1, len(self.slice))
         cell = self._aligned(self.length[passing].max(axis=1))
@@ -216,23 +235,27 @@ class _Planner:
         row, piece = np.nonzero(self.length[self.slot[value]])
         slot, step, peer = self.slot[value[row]], step[row] + piece, peer[row]
         # Both ends order a message's pieces by where they lie in the collective's data.
-        order = np.lexsort((self.start[slot, piece], self.slots.block[slot], peer, step))
-        row, piece, step, peer = row[order], piece[order], step[order], peer[order]
+        wide = ~self.is_narrow[value[row]]
+        order = np.lexsort((self.start[slot, piece], self.slots.block[slot], wide, peer, step))
+        row, piece, step, peer, wide = row[order], piece[order], step[order], peer[order], wide[order]
         length, own = self.length[slot[order], piece], stored[row, piece]
+        if self.compute.wire:
+            length[~wide] = self.compute.wire.size(length[~wide] * self.itemsize) // self.itemsize
 
         _, head, message = np.unique(
             step * self.flow.collective.ranks + peer, return_index=True, return_inverse=True
         )
         within = _offsets(length, head[message])
         total = np.add.reduceat(length, head)
-        boxed = ~np.logical_and.reduceat(usable[row] & (own == own[head][message] + within), head)
+        boxed = ~np.logical_and.reduceat(usable[row] & wide & (own == own[head][message] + within), head)
         room = self._aligned(total) * boxed
         offset = _offsets(room, np.searchsorted(step[head], step[head]))
         box = self._reserve(int((offset + room).max(initial=0)))
         address = np.where(boxed, box + offset, own[head])
 
         gathered = _Gathered(defaultdict(list), stored.copy(), np.zeros(stored.shape, bool))
-        gathered.address[row, piece], gathered.boxed[row, piece] = address[message] + within, boxed[message]
+        gathered.address[row, piece] = address[message] + within + PACKED * ~wide
+        gathered.boxed[row, piece] = boxed[message]
         columns = step[head], peer[head], address >> OFFSET_BITS, address & OFFSET_MASK, total
         for number, *fields in np.column_stack(columns).tolist():
             gathered.messages[number].append(Message(*fields))
@@ -254,10 +277,10 @@ class _CombineTable:
         self.operands: list[Ints] = []
         self.targets: list[Ints] = []
 
-    def add(self, step: ArrayLike, length: ArrayLike, divisor: ArrayLike) -> Ints:
+    def add(self, step: ArrayLike, length: ArrayLike, divisor: ArrayLike, position: ArrayLike = 0) -> Ints:
         """New combines, to run at the end of `step`; returns their numbers."""
         shape = np.broadcast(step, length, divisor).shape
-        self.rows.append(_stacked(step, length, divisor))
+        self.rows.append(_stacked(step, length, divisor, position))
         first, self.size = self.size, self.size + self.rows[-1].shape[1]
         return np.arange(first, self.size).reshape(shape)
 
@@ -267,14 +290,16 @@ class _CombineTable:
     def write(self, combine: Ints, address: ArrayLike) -> None:
         self.targets.append(_stacked(combine, address, 0))
 
-    def copy(self, step: ArrayLike, length: ArrayLike, source: ArrayLike, target: ArrayLike) -> None:
-        combine = self.add(step, length, np.zeros(np.shape(source), int))
+    def copy(
+        self, step: ArrayLike, length: ArrayLike, source: ArrayLike, target: ArrayLike, divisor: int = 0
+    ) -> None:
+        combine = self.add(step, length, np.full(np.shape(source), divisor))
         self.read(combine, source, 0, 0)
         self.write(combine, target)
 
     def finish(self) -> tuple[Combines, dict[int, range]]:
         """The combines that have an effect, sorted by step, and the rows of each step."""
-        step, length, divisor = np.hstack(self.rows)
+        step, length, divisor, position = np.hstack(self.rows)
         operands, targets = np.hstack(self.operands), np.hstack(self.targets)
         useful = np.flatnonzero((length > 0) & (np.bincount(targets[0], minlength=self.size) > 0))
         useful = useful[np.argsort(step[useful], kind="stable")]
@@ -289,7 +314,9 @@ class _CombineTable:
 
         steps, first, number = np.unique(step[useful], return_index=True, return_counts=True)
         rows = dict(zip(steps.tolist(), map(range, first.tolist(), (first + number).tolist()), strict=True))
-        return Combines(length[useful], divisor[useful], *grouped(operands), *grouped(targets)), rows
+        return Combines(
+            length[useful], position[useful], divisor[useful], *grouped(operands), *grouped(targets)
+        ), rows
 
 
 def _stacked(*columns: ArrayLike) -> Ints:

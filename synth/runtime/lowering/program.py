@@ -25,6 +25,7 @@ import numpy as np
 
 from synth.arrays import Bools, Ints
 from synth.errors import InputError
+from synth.runtime.lowering.compute import PLAIN, Compute
 from synth.schedule.dataflow import INPUT, Dataflow, Slots, slots_of
 from synth.schedule.table import Schedule
 
@@ -93,6 +94,7 @@ class Ports(NamedTuple):
     offset: Ints  # of the block in an array, in units; in a message, the number of the transfer
     connection: Ints
     halvings: Ints  # of an operand, for an average
+    is_narrow: Ints  # packed in a buffer or a message, and rounded in an array
 
 
 class Connections(NamedTuple):
@@ -113,6 +115,7 @@ class Transfers(NamedTuple):
     outgoing: Ints
     chunk: Ints
     step: Ints
+    is_narrow: Ints
     used: Ints  # the step of the instruction that writes or reads it
 
 
@@ -125,6 +128,7 @@ class FusedProgram:
     ports: Ports
     connections: Connections
     transfers: Transfers
+    compute: Compute
 
     @cached_property
     def remote(self) -> Bools:
@@ -153,11 +157,13 @@ class FusedProgram:
         return found & ~np.eye(self.ranks, dtype=bool)
 
 
-def compile_program(schedule: Schedule, access: Access, island: Island) -> FusedProgram:
+def compile_program(
+    schedule: Schedule, access: Access, island: Island, compute: Compute = PLAIN
+) -> FusedProgram:
     """It covers the whole island, since a sender must know where its receivers keep their buffers."""
     if schedule.depth > MOST_STEPS:
         raise InputError(f"a table of {schedule.depth} steps is too deep for the fused kernel; use nccl")
-    return _Compiler(Dataflow.of(schedule, island.ranks), access, island).program()
+    return _Compiler(Dataflow.of(schedule, island.ranks), access, island, compute).program()
 
 
 class _Port(NamedTuple):
@@ -166,6 +172,7 @@ class _Port(NamedTuple):
     offset: int = 0
     connection: int = UNCONNECTED
     halvings: int = 0
+    is_narrow: bool = False
 
 
 class _Instruction(NamedTuple):
@@ -178,12 +185,13 @@ class _Instruction(NamedTuple):
 
 
 class _Compiler:
-    def __init__(self, flow: Dataflow, access: Access, island: Island) -> None:
+    def __init__(self, flow: Dataflow, access: Access, island: Island, compute: Compute) -> None:
         self.flow, self.access, chunks = flow, access, np.arange(flow.schedule.chunks)
         self.slots = [slots_of(flow.schedule, rank, chunks) for rank in island.ranks]
         self.chunk, self.job_rank, self.step, self.divisor, self.halvings, self.is_result = (
-            each.tolist() for each in flow.values
+            each.tolist() for each in flow.values[:-1]
         )
+        self.compute, self.is_narrow = compute, (flow.values.is_narrow & bool(compute.wire)).tolist()
         number = {rank: number for number, rank in enumerate(island.ranks)}
         self.rank = [number.get(rank, _ELSEWHERE) for rank in self.job_rank]
         self.transport = np.pad(island.transport, (0, 1), constant_values=Transport.NETWORK).tolist()
@@ -214,7 +222,7 @@ class _Compiler:
         instructions = Instructions(*np.array(rows, np.int64).reshape(-1, 6).T)
         instructions = instructions._replace(step=instructions.step * self.beats)
         listed = [port for each in self.instructions for port in each.operands + each.targets]
-        ports = Ports(*np.array(listed, np.int64).reshape(-1, 5).T)
+        ports = Ports(*np.array(listed, np.int64).reshape(-1, 6).T)
 
         of_port = np.arange(len(rows)).repeat(instructions.ports)
 
@@ -229,9 +237,11 @@ class _Compiler:
 
         used, in_message = np.zeros(len(self.transfers), np.int64), ports.memory == Storage.MESSAGE
         used[ports.offset[in_message]] = instructions.step[of_port[in_message]]
-        transfers = Transfers._make([*np.array(self.transfers, np.int64).reshape(-1, 5).T, used])
+        transfers = Transfers._make([*np.array(self.transfers, np.int64).reshape(-1, 6).T, used])
         slots, slices = self.slots[0], self.flow.schedule.slices
-        return FusedProgram(slots, len(self.slots), slices, instructions, ports, connections, transfers)
+        return FusedProgram(
+            slots, len(self.slots), slices, instructions, ports, connections, transfers, self.compute
+        )
 
     def _compile(self, value: int) -> None:
         chunk, rank, is_input = self.chunk[value], self.rank[value], self.step[value] == INPUT
@@ -269,7 +279,7 @@ class _Compiler:
             if is_input or self.is_result[value]:
                 operands = operands if is_input else [self._output(value)]
             elif due:
-                operands = [self._new_connection(_Port(Storage.BUFFER, rank))]
+                operands = [self._new_connection(self._port(value, Storage.BUFFER))]
                 targets += operands
             divisor, targets = 0, []
 
@@ -300,27 +310,34 @@ class _Compiler:
         if (transport := self._between(value, user)) == Transport.NETWORK:
             return self._transfer(value, user, self.step[user], outgoing=True)
         if transport == Transport.HOST:
-            port = _Port(Storage.HOST, self.rank[value])
+            port = self._port(value, Storage.HOST)
         else:
-            port = self._output(user) if self._lands(user) else _Port(Storage.BUFFER, self.rank[user])
+            port = (
+                self._output(user)
+                if self._lands(user)
+                else self._port(value, Storage.BUFFER)._replace(owner=self.rank[user])
+            )
         if port.memory != Storage.OUTPUT or self.users[user]:
             port = self._new_connection(port)
         self.port_of[value, user] = port
         return port
 
     def _transfer(self, mine: int, theirs: int, step: int, *, outgoing: bool) -> _Port:
-        rank = self.rank[mine]
-        self.transfers.append((rank, self.job_rank[theirs], outgoing, self.chunk[mine], step * self.beats))
-        return _Port(Storage.MESSAGE, rank, len(self.transfers) - 1)
+        rank, is_narrow = self.rank[mine], self.is_narrow[mine if outgoing else theirs]
+        self.transfers.append(
+            (rank, self.job_rank[theirs], outgoing, self.chunk[mine], step * self.beats, is_narrow)
+        )
+        return _Port(Storage.MESSAGE, rank, len(self.transfers) - 1, is_narrow=is_narrow)
 
     def _new_connection(self, port: _Port) -> _Port:
         self.connections += 1
         return port._replace(connection=self.connections - 1)
 
+    def _port(self, value: int, memory: Storage, offset: int = 0) -> _Port:
+        return _Port(memory, self.rank[value], int(offset), is_narrow=self.is_narrow[value])
+
     def _input(self, value: int) -> _Port:
-        rank = self.rank[value]
-        return _Port(Storage.INPUT, rank, int(self.slots[rank].input_block[self.chunk[value]]))
+        return self._port(value, Storage.INPUT, self.slots[self.rank[value]].input_block[self.chunk[value]])
 
     def _output(self, value: int) -> _Port:
-        rank = self.rank[value]
-        return _Port(Storage.OUTPUT, rank, int(self.slots[rank].output_block[self.chunk[value]]))
+        return self._port(value, Storage.OUTPUT, self.slots[self.rank[value]].output_block[self.chunk[value]])

@@ -38,7 +38,7 @@ TASK = np.dtype(
     + [("next", "u4"), ("cell_rows", "u2"), ("operands", "u1"), ("ports", "u1")]
 )
 PORT = np.dtype([("place", "u8"), ("awaits", "u4"), ("signals", "u4")])
-_PLACE_SHIFTS = 0, 38, 51, 52, 54, 59  # offset, cells, reused, memory, owner, peer
+_PLACE_SHIFTS = 0, 37, 38, 51, 52, 54, 59  # offset, is_narrow, cells, reused, memory, owner, peer
 _HALVINGS_SHIFT = 27
 _HOST_FLAG_SPACING = 16  # a line each, since accesses to one line of host memory take turns
 _MOST_UNFAIR = 1.5
@@ -74,8 +74,14 @@ class Tiling:
         instructions, (source, user, buffered, _, holder) = program.instructions, program.connections
         rows = chunk_rows(program, unit_bytes)
         tiles = _count_tiles(program, rows, warps, least_rows)
-        # A piece may gain a vector by rounding, and begins and ends inside rows.
-        cell_rows = np.ceil((rows + 3) / tiles).astype(np.int64)
+        if line := program.compute.line_bytes / ROW_BYTES:
+            # A round may gain a line and a half by rounding, and a tile one more.
+            tiles = np.minimum(tiles, np.ceil(rows / line).astype(np.int64))
+            lines = np.where(tiles == 1, np.floor(rows / line + 1.501), np.ceil((rows / line + 3) / tiles))
+            cell_rows = np.ceil(lines * line).astype(np.int64)
+        else:
+            # A piece may gain a grain by rounding, and begins and ends inside rows.
+            cell_rows = np.ceil((rows + 3 + bool(program.compute.wire)) / tiles).astype(np.int64)
 
         chunk, sender, receiver = (
             instructions.chunk[source],
@@ -139,7 +145,7 @@ class Tiling:
     def _ports(self, instruction: Ints, tile: Ints, position: Ints, messages: MessageRing) -> NDArray[Any]:
         instructions, connections = self.program.instructions, self.program.connections
         first = np.cumsum(instructions.ports) - instructions.ports
-        memory, owner, offset, connection, halvings = (
+        memory, owner, offset, connection, halvings, is_narrow = (
             column[first[instruction] + position] for column in self.program.ports
         )
         reads, connected = position < instructions.operands[instruction], connection != UNCONNECTED
@@ -166,7 +172,9 @@ class Tiling:
         reused = (memory == Storage.BUFFER) | in_message | (connected & ~reads)
 
         ports = np.zeros(len(position), PORT)
-        for column, shift in zip((offset, cells, reused, memory, owner, peer), _PLACE_SHIFTS, strict=True):
+        for column, shift in zip(
+            (offset, is_narrow, cells, reused, memory, owner, peer), _PLACE_SHIFTS, strict=True
+        ):
             ports["place"] |= column.astype(np.uint64) << np.uint64(shift)
         ports["awaits"] = np.where(reads, data, room)
         ports["signals"] = np.where(reads, room, data) | halvings << _HALVINGS_SHIFT

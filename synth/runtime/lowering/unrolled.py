@@ -67,16 +67,19 @@ class _Writer:
         chunk, rank, _, divisor, count, _ = (int(column[number]) for column in self._program.instructions)
         ports, value, lines = self._ports[number].tolist(), f"value{number}", self.bodies[chunk]
         operands, targets = ports[:count], ports[count:]
+        finishes = bool(divisor and self._program.compute.epilogue)
+        lines += ["auto fetched = tile.fetch();"] * finishes
         received = self._receive(number, [port[3] for port in operands], lines)
         terms = ", ".join(received.get(port[3]) or self._operand(chunk, *port[:4]) for port in operands)
         read, written = (sum({1 << port[1] for port in part}) & ~(1 << rank) for part in (operands, targets))
         lines += [f"tile.pace({read}, true);"] * bool(read)
         combined = f"combine<{', '.join(str(port[4]) for port in operands)}>({divisor}, {terms})"
-        lines.append(f"const Rows {value} = {combined if count > 1 else terms};")
+        lines.append(f"Rows {value} = {combined if count > 1 else terms};")
+        lines += [f"if (!tile.finish(fetched, {value})) return false;"] * finishes
         lines += [f"tile.pace({written}, false);"] * bool(written)
         self._latest[chunk] = value
         # Sends come first, since a peer waits for them.
-        for memory, owner, offset, connection, _ in sorted(targets, key=lambda port: port[1] == rank):
+        for memory, owner, offset, connection, *_ in sorted(targets, key=lambda port: port[1] == rank):
             if memory == Storage.OUTPUT:
                 lines.append(f"tile.store({self._array(owner)}.output, {offset}, {value});")
             elif owner != rank:

@@ -43,6 +43,8 @@ class Request(NamedTuple):
     backend: str
     time_limit: float | None
     invariant: bool = False
+    one_owner: bool = False
+    wire: str | None = None
 
     @property
     def patience(self) -> float:
@@ -60,6 +62,8 @@ class Request(NamedTuple):
             self.backend,
             effort,
             self.invariant,
+            self.one_owner,
+            self.wire,
         )
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
@@ -105,6 +109,11 @@ def _stored(path: Path, request: Request) -> ScheduleSet | None:
     except SynthError:
         return None
     if (found.collective, found.invariant) != (request.collective, request.invariant):
+        return None
+    if (bool(found.settings.get("one_owner")), found.settings.get("wire")) != (
+        request.one_owner,
+        request.wire,
+    ):
         return None
     if wiring(found.topology) != wiring(request.topology):
         return None
@@ -175,13 +184,23 @@ def solved(request: Request, meanwhile: Callable[[], None]) -> ScheduleSet:
 
 
 def serve() -> None:
-    (topology, collective, backend, time_limit, invariant), parent = pickle.load(sys.stdin.buffer)
+    (topology, collective, backend, time_limit, invariant, one_owner, wire), parent = pickle.load(
+        sys.stdin.buffer
+    )
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     from synth.solvers.search import solve
 
     try:
         modelled = backend if backend in GPU_BACKENDS else None  # the others keep the topology's overhead
-        found = solve(topology, collective, backend=modelled, time_limit=time_limit, invariant=invariant)
+        found = solve(
+            topology,
+            collective,
+            backend=modelled,
+            time_limit=time_limit,
+            invariant=invariant,
+            one_owner=one_owner,
+            wire=wire,
+        )
         save_schedule(found, sys.argv[1])
     except SynthError as error:
         print(error, file=sys.stderr)

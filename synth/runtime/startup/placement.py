@@ -267,6 +267,7 @@ def renumbered(schedules: ScheduleSet, position: Sequence[int]) -> ScheduleSet:
             method=old.method,
             slices=old.slices,
             symmetry=Symmetry.of(topology.ranks, rank_of[old.symmetry.generators[:, list(position)]]),
+            wire=old.wire,
         )
 
     return replace(schedules, schedules=tuple(map(moved, schedules.schedules)))

@@ -41,13 +41,16 @@ def synthesize(
     timeout: float = DEFAULT_TIMEOUT,
     time_limit: float | None = None,
     invariant: bool = False,
+    one_owner: bool = False,
+    wire: str | None = None,
 ) -> list[ScheduleSet]:
     """Schedules for the GPUs that the ranks sit on, one set per collective. All ranks call it together.
 
     Rank 0 takes them from the cache or solves, for `time_limit` seconds each. `topology` is that of the whole
     job or of one of its machines, and is detected if left out. `job_ranks` are the group's ranks in the job,
     for when the devices do not tell. `group`, `backend` and `timeout` are as for a `Communicator`; a long
-    solve does not count against the timeout. `invariant` is as for `synth.solve`.
+    solve does not count against the timeout. `invariant`, `one_owner` and `wire` are as for `synth.solve`,
+    and change only the collectives that they suit.
 
         with Communicator(synthesize(["allreduce", "allgather"])) as communicator:
             communicator.allreduce(gradients)
@@ -61,7 +64,7 @@ def synthesize(
     wanted = [Collective.named(each, group.size) for each in listed]
     _check_job_ranks(job_ranks, group.size)
     mine = f"{wanted} on {backend}, for a {'given' if topology else 'detected'} topology"
-    mine += ", invariant" * invariant
+    mine += ", invariant" * invariant + ", with one owner" * one_owner + f", on wires of {wire}" * bool(wire)
     complaint = "rank {rank} asks for {mine}, but rank {other} for {theirs}; all must ask for the same"
     agree(mine, group, "ask for schedules", timeout, complaint)
     backend = best_gpu_backend(group, timeout) if backend == AUTO else backend
@@ -71,7 +74,16 @@ def synthesize(
     def make(beat: Callable[[], None]) -> list[ScheduleSet]:
         found = find_topology()
         requests = (
-            Request(found.topology, each, backend, time_limit, invariant and each.reduces) for each in wanted
+            Request(
+                found.topology,
+                each,
+                backend,
+                time_limit,
+                invariant and each.reduces,
+                one_owner and each.name == "allreduce",
+                wire if each.reduces and not each.custom else None,
+            )
+            for each in wanted
         )
         sets = [_for_job(request, found.position, beat) for request in requests]
         return [marked(each, locations) for each in sets] if locations else sets

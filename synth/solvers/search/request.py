@@ -9,8 +9,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
+
+import numpy as np
 
 from synth.collective import Collective
 from synth.documents import suggestion
@@ -18,9 +21,11 @@ from synth.errors import InputError, SynthError
 from synth.files import PathLike
 from synth.methods import METHODS, methods_for
 from synth.schedule.cost import cost
+from synth.schedule.dataflow import Dataflow
 from synth.schedule.sets import Prediction, ScheduleSet
 from synth.schedule.table import Schedule
 from synth.schedule.verify import verify
+from synth.schedule.wire import WIRES
 from synth.solvers.baselines import FAMILIES, baselines
 from synth.solvers.bounds import Bound
 from synth.solvers.bounds.parts import part_limit
@@ -30,6 +35,7 @@ from synth.solvers.common.tables import MOST_SENDS
 from synth.solvers.function import SolverFunction, name_of
 from synth.solvers.method import Task
 from synth.solvers.milp.optimise import check_solver
+from synth.solvers.search.narrow import narrowed
 from synth.solvers.search.run import Incumbents, Progress, Search, stretches
 from synth.solvers.sketch.file import SketchSource, read_sketch
 from synth.solvers.sketch.fitting import fitted
@@ -40,6 +46,7 @@ from synth.topology.automorphisms import symmetry_of
 from synth.topology.graph import Topology
 from synth.topology.kinds import STEP_OVERHEADS
 from synth.topology.load import as_topology
+from synth.topology.symmetry import Symmetry
 from synth.units import check_seconds, is_whole, size_in_bytes
 
 _MOST_RANKS = 4096
@@ -74,6 +81,8 @@ def solve(
     progress: Callable[[Progress], None] | None = None,
     invariant: bool = False,
     jobs: int | None = None,
+    one_owner: bool = False,
+    wire: str | None = None,
 ) -> ScheduleSet:
     """The best verified schedule for `size` bytes, or for each part of a range `(low, high)`.
 
@@ -87,6 +96,9 @@ def solve(
     and the bound stays that of the whole topology. With `accept`, only schedules that it passes are returned
     or count as baselines; its answer must not depend on their slices. With `invariant`, one tree sums every
     element at every size, and `settings["invariant_cost"]` is the highest slowdown that this causes.
+    With `one_owner`, only one rank finishes each piece of an allreduce, so an epilogue's state is not held
+    twice. With `wire`, a sum crosses the slow links in fewer bits wherever that gains time: float32 as
+    "bfloat16" or "float8", or "bfloat16:float8" for data of bfloat16.
 
     `method` may also be a solver of your own. It is called as `method(topology, collective, size)` for each
     size, and returns or yields a `synth.Program`, a schedule, or several. Each is verified, and a wrong one
@@ -99,7 +111,9 @@ def solve(
     """
     started = time.monotonic()
     topology, span = as_topology(topology), _span_of(size)
-    wanted, sizes = Collective.named(collective, topology.ranks, root), _ladder(*span, 4)
+    wanted, asked = Collective.named(collective, topology.ranks, root), _ladder(*span, 4)
+    ratio = _wire_ratio(wire, wanted, is_restricted=bool(invariant or accept))
+    sizes = sorted({math.ceil(one * ratio) for one in asked})
     jobs = _checked_jobs(jobs, topology.ranks, len(sizes))
     turns = len(stretches(sizes, jobs)[0])
     seconds = _default_seconds(topology.ranks, turns) if time_limit is None else time_limit
@@ -111,9 +125,10 @@ def solve(
         )
     if wanted.custom:
         _check_custom(wanted, "milp" if write_model else built_in, sketch)
-    if invariant and (sketch or accept or method or wanted.custom):
+    if invariant and (sketch or accept or method or one_owner or wanted.custom):
         raise InputError(
-            "`invariant` takes a standard collective, and no sketch, method or target; leave it out"
+            "`invariant` takes a standard collective, and no sketch, method, target or `one_owner`; "
+            "leave it out"
         )
     invariant = invariant and wanted.reduces
     _check_ranks(topology)
@@ -128,6 +143,7 @@ def solve(
         "time_limit": seconds,
         "jobs": jobs,
     }
+    settings |= {name: value for name, value in {"one_owner": int(one_owner), "wire": wire}.items() if value}
     rules = None if sketch is None else read_sketch(sketch, topology, wanted)
     settings |= {"sketch": rules.name} if rules else {}
 
@@ -143,8 +159,10 @@ def solve(
         ):
             view = on_rails(topology, wanted.root)
         # A baseline that is asked for, or that must pass a test, is worth waiting for.
-        patient = bool(rules or accept or invariant) or method in ("baseline", *FAMILIES)
+        patient = bool(rules or accept or invariant or one_owner) or method in ("baseline", *FAMILIES)
         found = baselines(view, wanted) if patient else _in_time(baselines(view, wanted, most_sends), effort)
+        if one_owner and wanted.name == "allreduce":
+            accept = partial(_has_one_owner, accept)
         incumbents, bound = _starting_incumbents(found, view, wanted, rules, accept), None
         if method not in (None, "baseline") and wanted.moves:
             forced = (timing for timing in incumbents.baselines if timing.schedule.method == method)
@@ -184,21 +202,46 @@ def solve(
         )
 
     between = _ladder(*span, 2) if small or effort.seconds_left else []
-    starts, schedules = incumbents.ranges(sorted({*sizes, *between}))
+    starts, schedules = incumbents.ranges(sorted({*sizes, *(math.ceil(one * ratio) for one in between)}))
     schedules = [replace(schedule, topology=topology) for schedule in schedules]
     if rules:
         for schedule in schedules:
             check_obeys(schedule, rules)
     solved = ScheduleSet(tuple(schedules), tuple(starts), settings=settings, invariant=invariant)
+    solved = narrowed(solved, wire, sorted({*asked, *between})) if wire else solved
     verify(solved)
     # Without time for the routes of all pairs, the cuts give the bound.
     predictions, cuts = [], part_limit(topology, wanted).per_byte if wanted.moves and not bound else 0.0
-    for one in sizes:
-        baseline, least = incumbents.baseline(one), bound.seconds(one) if bound else cuts * one
+    for one in asked:
+        sent = solved.least_sent(one)
+        baseline, least = incumbents.baseline(one), bound.seconds(sent) if bound else cuts * sent
         predictions.append(
             Prediction(one, cost(solved, one), least, baseline.schedule.method, baseline.seconds)
         )
     return replace(solved, predictions=tuple(predictions))
+
+
+def _wire_ratio(wire: str | None, collective: Collective, *, is_restricted: bool) -> float:
+    if wire is None:
+        return 1
+    if not isinstance(wire, str) or wire not in WIRES:
+        raise InputError(
+            f"unknown wire {wire!r}{suggestion(str(wire), WIRES)} Choose from {', '.join(WIRES)}"
+        )
+    if collective.custom or not collective.reduces:
+        raise InputError(
+            f"`wire` is for sums, and {collective.name} has none; convert its data before the call"
+        )
+    if is_restricted:
+        raise InputError("`wire` goes with neither `invariant` nor a target; leave one out")
+    return WIRES[wire].ratio
+
+
+def _has_one_owner(accept: Callable[[Schedule], bool] | None, schedule: Schedule) -> bool:
+    """The images of the stored chunks are as they are."""
+    stored = replace(schedule, symmetry=Symmetry.of(schedule.topology.ranks))
+    owners = np.count_nonzero(Dataflow.of(stored).values.divisor)
+    return bool(owners == len(schedule.block)) and (accept is None or accept(schedule))
 
 
 def _in_time(schedules: Iterator[Schedule], effort: Effort) -> Iterator[Schedule]:

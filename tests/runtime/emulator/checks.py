@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -17,12 +18,14 @@ from synth.runtime.backends.kernels import source
 from synth.runtime.buffers import DTYPES
 from synth.runtime.lowering import program
 from synth.schedule.table import Op
+from synth.schedule.wire import WIRES
 from synth.topology.graph import Link, Topology
+from tests.runtime import computing
 from tests.runtime.emulator import device
 from tests.runtime.reference import check_call, check_largest_average
 from tests.runtime.schedules import chain, from_rows, one_shot, random_schedule, two_shot
 
-RANKS, INT32 = 3, DTYPES["int32"]
+RANKS, INT32, FLOAT32 = 3, DTYPES["int32"], DTYPES["float32"]
 LL, SIMPLE, ROUNDS = 37, 1001, 9000  # elements per block that take each way with four warps
 
 
@@ -91,6 +94,48 @@ def averages():
                 check_largest_average(communicator, DTYPES["float32"], count)
 
     run_threads(RANKS, work)
+
+
+def epilogues():
+    """Teams in the unrolled kernel and two passes in the interpreter, which add a row up alike."""
+
+    def work(group, schedule, kind, shapes, dtype=FLOAT32, machines="aaaa"):
+        with connect(schedule, group, kind, machines) as communicator:
+            for shape in shapes:
+                if len(shape) > 1:
+                    found = computing.check_rms_norm(
+                        communicator, shape, dtype, in_place=kind is Communicator
+                    )
+                if shape != (9, 384):
+                    computing.check_elementwise(communicator, shape, dtype)
+            return found.tobytes()
+
+    def run(schedule, *more):
+        return run_threads(schedule.collective.ranks, lambda group: work(group, schedule, *more))[0]
+
+    with mock.patch.object(launch, "compiled", side_effect=launch.compiled) as compiled:
+        by_teams = run(one_shot(2), Communicator, [(1, 256)]), run(one_shot(2), Captured, [(9, 384)])
+    assert all(
+        any(f"#define TEAM {team}" in call.args[0] for call in compiled.call_args_list) for team in (2, 3)
+    )
+    assert by_teams[1] == run(two_shot(2), Communicator, [(9, 384)], FLOAT32, "ab")
+    run(random_schedule("allreduce", RANKS, 11), Communicator, [(ROUNDS,), (23, 602)], DTYPES["bfloat16"])
+    assert device.races().value == 0
+
+
+def wires():
+    def work(group, schedule, wire, machines):
+        with connect(schedule, group, Captured, machines) as communicator:
+            for count in 5, ROUNDS + 1:
+                dtype, in_place = DTYPES[WIRES[wire].data], group.rank % 2
+                computing.check_against_the_host(
+                    communicator, schedule, count + count % 2, dtype, "avg", in_place=in_place
+                )
+
+    for (seed, wire), machines in zip(enumerate(WIRES), ["aaa", "aab", "abb"], strict=True):
+        schedule = computing.narrow(random_schedule("allreduce", RANKS, seed), wire, seed)
+        run_threads(RANKS, partial(work, schedule=schedule, wire=wire, machines=machines))
+    assert device.races().value == 0
 
 
 def fences():

@@ -88,6 +88,7 @@ def _compiled(source):
         )
     for name, sign in {"add": "+", "mul": "*", "div": "/"}.items():
         source = re.sub(rf'asm\("{name}\.rn\.f32.*?\(b\)\);', f"a {sign}= b;", source)
+    source = re.sub(r'asm\("set\.lt.*?\(b\)\);', "result = a < b;", source)
     gpu()
     return _library(
         f'#include "warps.h"\n{source}extern "C" void entry(Call* call) {{ fused(*call); }}'

@@ -1,5 +1,5 @@
 // Enough of CUDA, and all of system.cuh and clock.cuh, to run the fused kernel on a CPU. warps.cpp has the rest.
-// device.py rewrites the PTX of float32 arithmetic. Other PTX does nothing, so the half types do not work.
+// device.py rewrites the PTX of float32 arithmetic. Other PTX does nothing, so float16 does not work.
 
 #include <math.h>
 
@@ -34,6 +34,8 @@ void* touch(const void* at, int bytes, bool writes);
 #define store_data(at, bits, reused) (*(uint4*)touch(at, 16, true) = bits)
 #define load_element(at) (*(Stored*)touch(at, sizeof(Stored), false))
 #define store_element(at, element) (*(Stored*)touch(at, sizeof(Stored), true) = element)
+#define load_word(at) (*(unsigned*)touch(at, 4, false))
+#define store_word(at, word) (*(unsigned*)touch(at, 4, true) = word)
 #define prefetch(at) (*(at))
 i64 nanoseconds();
 
@@ -45,7 +47,7 @@ i64 nanoseconds();
 #define __ddiv_rn(a, b) ((a) / (b))
 #define __uint_as_float(bits) __builtin_bit_cast(float, (unsigned)(bits))
 #define __clz __builtin_clz
-#define __float_as_uint(number) 0
+#define __float_as_uint(number) __builtin_bit_cast(unsigned, (float)(number))
 #define __nanosleep(time)
 #define await_earlier_kernels()
 #define admit_next_kernel()

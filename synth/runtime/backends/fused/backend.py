@@ -23,6 +23,7 @@ from synth.runtime.backends.fused.launch import KernelLaunch, LaunchBuilder, Pee
 from synth.runtime.backends.fused.network import NetworkStages
 from synth.runtime.backends.fused.registration import Registry
 from synth.runtime.backends.fused.transports import find_transports, obstacle, say_once
+from synth.runtime.backends.kernels import epilogue_arguments
 from synth.runtime.backends.nccl.backend import NcclBackend
 from synth.runtime.backends.nccl.watchdog import LOOK_SECONDS
 from synth.runtime.backends.shared_memory import HostMemory, PeerMemory, SharedMemory
@@ -30,6 +31,7 @@ from synth.runtime.bootstrap.gpus import count_gpus, machine
 from synth.runtime.bootstrap.group import CommunicationError, Group
 from synth.runtime.bootstrap.schedules import fingerprint
 from synth.runtime.buffers import DType
+from synth.runtime.lowering.compute import PLAIN, Compute
 from synth.runtime.lowering.program import Access, Transport
 from synth.schedule.sets import ScheduleSet
 from synth.schedule.table import Schedule
@@ -101,7 +103,7 @@ class MixedBackend(GpuBackend):
 
     def expect(self, schedule: Schedule) -> None:
         if self._island.has_network:
-            self._chooser(schedule)
+            self._chooser(schedule, PLAIN)
 
     def run(self, call: Call) -> None:
         self.prepare(call)()
@@ -224,11 +226,16 @@ class MixedBackend(GpuBackend):
 
     def _bound(self, call: Call, *, capturing: bool) -> Prepared:
         """What enqueues the call on its arrays."""
-        flow, _, length, dtype, in_place = call.shape
-        arrays = self._registry.shared(call)
-        if capturing and not self._chooser(flow.schedule)[0].is_tiny(length * dtype.itemsize):
+        flow, _, length, dtype, in_place, compute = call.shape
+        # What a peer reads or writes in an array would cross the link unpacked.
+        arrays = PeerArrays() if compute.wire else self._registry.shared(call)
+        if (
+            capturing
+            and not compute.wire
+            and not self._chooser(flow.schedule, compute)[0].is_tiny(length * dtype.itemsize)
+        ):
             arrays = self._registry.register(call)
-        key = call.shape, call.size, call.op, arrays.name, not (call.input | call.output) % 16
+        key = call.shape, call.size, call.op, arrays.name, not call.addresses % 16
         if capturing or (found := self._launches.get(key)) is None:
             found = self._launch(call, arrays)
         if not capturing:
@@ -243,6 +250,7 @@ class MixedBackend(GpuBackend):
         )
         arguments = found.arguments.copy()
         arguments["input"], arguments["output"] = copy or call.input, call.output
+        arguments["given"] = epilogue_arguments(call)
         arguments["spoiling"] = call.output_bytes, *(call.own if in_place else (0, 0))
 
         def kernel(arguments: Any) -> Prepared:
@@ -259,18 +267,18 @@ class MixedBackend(GpuBackend):
         return copy_first if copy else start
 
     def _launch(self, call: Call, arrays: PeerArrays) -> KernelLaunch:
-        chooser, digest = self._chooser(call.shape.flow.schedule)
+        chooser, digest = self._chooser(call.shape.flow.schedule, call.shape.compute)
         reads, writes = self._transports.may_read and arrays.inputs is not None, arrays.outputs is not None
         access = Access(reads, writes, (reads or writes) and arrays.in_place)
         way = chooser.choose(call.shape.block_length * call.shape.dtype.itemsize, access)
         paced = self._links.constants if self._links and self._routes is not None else {}
         return self._builder.build(call, way, arrays, digest, paced)
 
-    def _new_chooser(self, schedule: Schedule) -> tuple[KernelChooser, str]:
+    def _new_chooser(self, schedule: Schedule, compute: Compute) -> tuple[KernelChooser, str]:
         def least_of_all(mine: int) -> int:
             return int(min(self._group.exchange(mine, "size its messages", self._timeout)))
 
-        return KernelChooser(schedule, self._island, self._room, least_of_all), fingerprint(
+        return KernelChooser(schedule, compute, self._island, self._room, least_of_all), fingerprint(
             [ScheduleSet((schedule,))]
         )
 

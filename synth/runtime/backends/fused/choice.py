@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from synth.errors import InputError
+from synth.runtime.lowering.compute import ALIGNMENT, Compute
 from synth.runtime.lowering.program import Access, FusedProgram, Island, compile_program
 from synth.runtime.lowering.tasks import ROW_BYTES, Tiling, chunk_rows
 from synth.runtime.lowering.unrolled import count_cells
@@ -40,11 +41,12 @@ class Room(NamedTuple):
 
 
 class Unrolling(NamedTuple):
-    """A call on unrolled.cu. A warp moves `rows` at a time."""
+    """A call on unrolled.cu. A warp moves `rows` at a time, and a `team` shares an epilogue's mean."""
 
     program: FusedProgram
     rows: int
     warps: int
+    team: int
 
 
 class Interpreting(NamedTuple):
@@ -67,11 +69,16 @@ class KernelChooser:
     """
 
     def __init__(
-        self, schedule: Schedule, island: Island, room: Room, least_of_all: Callable[[int], int]
+        self,
+        schedule: Schedule,
+        compute: Compute,
+        island: Island,
+        room: Room,
+        least_of_all: Callable[[int], int],
     ) -> None:
         self._schedule, self._island, self._room = schedule, island, room
         self._program, self._timing = (
-            cache(lambda access: compile_program(schedule, access, island)),
+            cache(lambda access: compile_program(schedule, access, island, compute)),
             Timing(schedule),
         )
         self._tiling, self._largest_round = cache(Tiling.of), cache(self._find_largest_round)
@@ -132,17 +139,26 @@ class KernelChooser:
     def _unrolling(self, program: FusedProgram, unit_bytes: int, in_flight: int) -> Unrolling | None:
         """Every slice of every chunk gets the same number of warps."""
         instructions, longest, pieces = program.instructions, _rows(program, unit_bytes), _pieces(program)
-        ports = np.bincount(instructions.rank, instructions.ports).max(initial=0)
-        if pieces > self._warps or ports > _MOST_UNROLLED_PORTS:
+        ports, (wire, epilogue) = np.bincount(instructions.rank, instructions.ports), program.compute
+        line, has_mean = program.compute.line_bytes, bool(epilogue and epilogue.trace.has_mean)
+        if pieces > self._warps or ports.max(initial=0) > _MOST_UNROLLED_PORTS:
             return None
-        warps, most_rows = (
-            min(longest, self._warps // pieces),
-            in_flight // int(instructions.operands.max(initial=1)),
-        )
+        if wire or line % (ROW_BYTES if has_mean else ALIGNMENT):
+            return None
+        warps = min(longest, self._warps // pieces)
+        loads = int(instructions.operands.max(initial=1)) + len(epilogue.arrays if epilogue else ())
         # Each number of rows is a kernel of its own, so there are few.
-        return Unrolling(
-            program, min(1 << (longest // warps).bit_length() - 1, max(1, most_rows)), pieces * warps
-        )
+        rows, team = min(1 << (longest // warps).bit_length() - 1, max(1, in_flight // loads)), 1
+        if has_mean:
+            rows = math.gcd(1 << rows.bit_length() - 1, line // ROW_BYTES)
+            team = line // ROW_BYTES // rows
+            # Their words lie in the upper half of the area.
+            words = max(
+                16 * pieces * warps * rows, count_cells(program) * longest * program.slices * 2 * ROW_BYTES
+            )
+            if team > warps or 2 * words > self._room.word_bytes:
+                return None
+        return Unrolling(program, rows, pieces * (warps - warps % team), team)
 
     def _find_largest_round(self, program: FusedProgram) -> Tiling:
         rows = (
@@ -168,5 +184,7 @@ def _pieces(program: FusedProgram) -> int:
 
 def _rows(program: FusedProgram, unit_bytes: int) -> int:
     """Of the longest piece."""
-    longest = int(np.diff(program.slots.borders(program.slices, unit_bytes, 16), axis=0).max())
+    longest = int(
+        np.diff(program.slots.borders(program.slices, unit_bytes, program.compute.grain), axis=0).max()
+    )
     return max(1, math.ceil(longest / ROW_BYTES))

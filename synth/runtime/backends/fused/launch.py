@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from synth.runtime.backends.base import Call
 from synth.runtime.backends.fused.choice import Interpreting, Room, Unrolling
-from synth.runtime.backends.kernels import with_elements
+from synth.runtime.backends.kernels import ARGUMENTS, SPOILING, with_elements
 from synth.runtime.buffers import DTYPES, DType
+from synth.runtime.lowering.compute import PLAIN, Compute
 from synth.runtime.lowering.network import MessageRing, Stage
 from synth.runtime.lowering.program import Island, Storage, Transport
 from synth.runtime.lowering.tasks import Tasks, Tiling
@@ -50,7 +51,8 @@ CALL = _struct(
         **_each("u8", "messages progress marker cell_bytes"),
         **_each("i4", "cells first_beat end_beat is_last"),
     ),
-    spoiling=_struct(**_each("i8", "bytes kept_from kept_to")),
+    spoiling=SPOILING,
+    given=ARGUMENTS,
     peer=(_struct(**_each("u8", "shared input output")), WARP),
 )
 
@@ -75,18 +77,10 @@ class KernelLaunch(NamedTuple):
     stages: list[Stage]
 
 
-def source(kernel: str, dtype: DType, op: str, constants: dict[str, int]) -> str:
-    files = [
-        "clock.cuh",
-        "system.cuh",
-        *["links.cuh"] * ("HOPS" in constants),
-        "spoil.cuh",
-        "flags.cuh",
-        "vectors.cuh",
-        kernel,
-    ]
+def source(kernel: str, dtype: DType, op: str, constants: dict[str, int], compute: Compute = PLAIN) -> str:
+    files = [*["links.cuh"] * ("HOPS" in constants), "flags.cuh", kernel]
     sizes = {"THREADS": WARPS_PER_BLOCK * WARP, "HEADER_BYTES": HEADER_BYTES, "WORD_BYTES": WORD_BYTES}
-    return with_elements(files, dtype, op, **sizes, **constants)
+    return with_elements(files, dtype, op, compute, **sizes, **constants)
 
 
 @cache
@@ -158,14 +152,15 @@ class LaunchBuilder:
         paced: dict[str, int],
     ) -> KernelLaunch:
         """`digest` is the schedule's, and `paced` has the constants of emulated links, if any."""
-        flow, _, length, dtype, _ = call.shape
+        flow, _, length, dtype, _, compute = call.shape
         program, unit_bytes, reduces = way.program, length * dtype.itemsize, flow.collective.reduces
         visits, op = program.reached(Storage.INPUT, Storage.OUTPUT), call.op if reduces else "sum"
         described = digest, call.size, dtype, op, type(way), visits.any() and (arrays.name, arrays.in_place)
+        work = compute.wire, compute.epilogue and compute.epilogue.functions, compute.grain
         constants = self.constants | paced | {"DIRECT": int(visits.any())}
         fields = self.fields | {
             "unit_bytes": unit_bytes,
-            "signature": 1 + zlib.crc32(repr(described).encode()) % 0xFFFF,
+            "signature": 1 + zlib.crc32(repr((described, work)).encode()) % 0xFFFF,
             "slices": program.slices,
             "sends_to": _mask(np.flatnonzero(program.reached(Storage.BUFFER)[self._rank])),
             "visits": _mask(np.flatnonzero(visits[self._rank])),
@@ -200,7 +195,7 @@ class LaunchBuilder:
             ]
         arguments["peer"]["shared"][0, program.ranks] = self._host
         moved_as = dtype if reduces else DTYPES["int32" if dtype.itemsize >= 4 else "uint8"]
-        function = compiled(source(kernel, moved_as, op, constants) + code).kernel.ptr
+        function = compiled(source(kernel, moved_as, op, constants, compute) + code).kernel.ptr
         # All ranks of the island have the same grid. Few warps are spread over many multiprocessors, unless
         # every block must ask host memory whether it may begin.
         hosted = (self._island.transport == Transport.HOST).any()
@@ -211,12 +206,13 @@ class LaunchBuilder:
     def _unrolled_constants(self, call: Call, way: Unrolling, arrays: PeerArrays) -> dict[str, int]:
         program = way.program
         theirs = (address for side in (arrays.inputs, arrays.outputs) for address in (side or {}).values())
-        offsets = call.shape.block_length * call.shape.dtype.itemsize, call.input, call.output, *theirs
+        offsets = call.shape.block_length * call.shape.dtype.itemsize, call.addresses, *theirs
         sees_all = len(self._peers) == program.ranks - 1 and (self._island.transport == Transport.PEER).all()
         return {
             "SLICES": program.slices,
             "CELLS": count_cells(program),
             "ROWS": way.rows,
+            "TEAM": way.team,
             "ALIGNED": int(not any(offset % 16 for offset in offsets)),
             "USHER": int(
                 self.constants["OVERLAPS"] and sees_all and way.warps <= self._blocks * USHERED_WARPS

@@ -7,7 +7,6 @@
 //
 // With HOSTED, a rank has the same again in host memory, for the peers that cannot reach its GPU.
 
-const unsigned ALL = 0xffffffff;
 const int TICKETS_PER_CALL = 256, SIGNATURE_BITS = 16;
 const i64 HALT_NS = 60000000000;
 enum Fault { NONE, SILENT, DIFFERENT, ABSENT, CUT_OFF };
@@ -43,6 +42,7 @@ struct Call {
     int cells, first_beat, end_beat, is_last;
   } stage;
   Spoiling spoiling;
+  Arguments given;
   Peer peer[RANKS + HOSTED];  // and then this rank's own host memory
 
   __device__ bool is_hosted(int rank) const { return HOSTED && hosted >> rank & 1; }

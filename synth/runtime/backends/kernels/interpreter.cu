@@ -22,7 +22,7 @@ union Task {
 union Port {
   uint4 bits;
   struct {
-    u64 offset : 38, cells : 13, reused : 1, area : 2, owner : 5, peer : 5;  // bytes of a buffer, units of an array
+    u64 offset : 37, is_narrow : 1, cells : 13, reused : 1, area : 2, owner : 5, peer : 5;  // bytes of a buffer, units of an array
     unsigned awaits, signals : 27, halvings : 5;                             // two flags, or 0
   };
 };
@@ -52,24 +52,28 @@ __device__ void locate(const Call& call, const Task& task, unsigned turn, i64& r
   const i64 low = border(task.start, slice, call.slices, block_bytes);
   const i64 high = border(task.end, slice, call.slices, block_bytes);
   // Rounds and tiles are whole rows, as nearly equal as they can be. A message has no room to spare for that.
-  const int GRAIN = NETWORK ? 4 : 9;
+  const unsigned UNIT = GRAIN != 16 || NETWORK ? GRAIN : ROW_BYTES;
   const auto cut = [](i64 length, double fraction, unsigned count) { return __double2ll_rn(__dmul_rn(__dmul_rn(length, fraction), count)); };
-  const i64 grains = ((high + (1 << GRAIN) - 1) >> GRAIN) - (low >> GRAIN);
+  const i64 first = (u64)low / UNIT, grains = (u64)(high + UNIT - 1) / UNIT - first;
   const i64 before = cut(grains, call.per_round, round), length = cut(grains, call.per_round, round + 1) - before;
-  round_start = ((low >> GRAIN) + before) << GRAIN;
-  from = max(low, round_start + (cut(length, task.per_tile, task.tile) << GRAIN));
-  bytes = max(0LL, min(high, round_start + (cut(length, task.per_tile, task.tile + 1) << GRAIN)) - from);
+  round_start = (first + before) * UNIT;
+  from = max(low, round_start + cut(length, task.per_tile, task.tile) * UNIT);
+  bytes = max(0LL, min(high, round_start + cut(length, task.per_tile, task.tile + 1) * UNIT) - from);
 }
+
+__device__ int halvings_of(int halvings, int port) { return OP == AVG ? __shfl_sync(ALL, halvings, port) : 0; }
 
 // Lane p holds port p: first the operands, then the targets. `reused` has a bit for each.
 struct Move {
   char* at;
   int operands, ports, bytes, divisor;
   unsigned reused;
-  int halvings;
-};
+  int halvings, form;
 
-__device__ int halvings_of(int halvings, int port) { return OP == AVG ? __shfl_sync(ALL, halvings, port) : 0; }
+  __device__ Location operator[](int port) const {
+    return {of_lane(at, port), halvings_of(halvings, port), WIRE ? (int)__shfl_sync(ALL, form, port) : AS_IT_IS};
+  }
+};
 
 // For N operands and aligned tiles. Each lane keeps up to 16 loads in flight.
 template <int N> __device__ void move_rows(const Move& move, int lane) {
@@ -108,23 +112,9 @@ template <int N> __device__ void move_rows(const Move& move, int lane) {
   }
 }
 
-// The same for any operands and any alignment.
-__device__ __noinline__ void move_unaligned(char* address, int operands, int ports, int bytes, int divisor, int halvings, int lane) {
-#pragma unroll 1
-  for (int base = 0; base < bytes; base += ROW_BYTES) {
-    const int at = base + lane * 16;
-    Vector vector = {};
-    Total total = {};
-#pragma unroll 1
-    for (int port = 0; port < operands; port++) {
-      vector = load_some(of_lane(address, port) + at, bytes - at);
-      total.take(vector, port == 0, halvings_of(halvings, port));
-    }
-    if (operands > 1) vector = total.result(divisor);
-#pragma unroll 1
-    for (int port = operands; port < ports; port++)
-      if (char* to = of_lane(address, port)) store_some(to + at, bytes - at, vector);
-  }
+// All other moves stay out of line.
+__device__ __noinline__ void move_otherwise(const Call& call, Move move, i64 position, int lane) {
+  move_any<WIRE ? 4 : EPILOGUE ? 2 : 1>(move, move.bytes, lane, call.given, call.output, position);
 }
 
 // Only the numbers of operands that the program has, the bits of OPERAND_COUNTS, are compiled.
@@ -160,8 +150,10 @@ __device__ bool run(const Warp& warp, const Task& task, const Port& port, int tu
   Move move = {nullptr, (int)task.operands, (int)task.ports, 0, (int)task.divisor, __ballot_sync(ALL, port.reused), (int)port.halvings};
   i64 round_start, from;
   locate(call, task, turn, round_start, from, move.bytes);
+  if (WIRE && port.is_narrow) move.form = port.area == INPUT || port.area == OUTPUT ? ROUNDED : PACKED;
+  const auto stored = [&](i64 bytes) { return WIRE && move.form == PACKED ? (bytes + ROW_BYTES - 1) / ROW_BYTES * PACKED_BYTES : bytes; };
   if (NETWORK && port.area == MESSAGE) {
-    move.at = call.stage.messages + (turn + cells) % call.stage.cells * call.stage.cell_bytes + port.offset + (from - round_start);
+    move.at = call.stage.messages + (turn + cells) % call.stage.cells * call.stage.cell_bytes + port.offset + stored(from - round_start);
   } else if (port.area != BUFFER) {
     move.at = port.area == INPUT ? call.input : call.output;
     if (DIRECT && owner != call.rank) move.at = port.area == INPUT ? call.peer[owner].input : call.peer[owner].output;
@@ -173,9 +165,9 @@ __device__ bool run(const Warp& warp, const Task& task, const Port& port, int tu
   // An operand waits for its data, and a target for its cell to have been read.
   if (!warp.await(port.awaits, !port.awaits ? 0 : reads ? turn + 1 : turn + 1 - cells, peer)) return false;
   warp.pace(owner, true, (reads && port.area == INPUT) * move.bytes);
-  warp.pace(peer, false, (is_port && !reads) * move.bytes);
-  if (!__any_sync(ALL, ((u64)move.at | move.bytes) % 16)) move_aligned(move, warp.lane);
-  else move_unaligned(move.at, move.operands, move.ports, move.bytes, move.divisor, move.halvings, warp.lane);
+  warp.pace(peer, false, (is_port && !reads) * stored(move.bytes));
+  if (!__any_sync(ALL, ((u64)move.at | move.bytes) % 16 || move.form || (EPILOGUE && move.divisor))) move_aligned(move, warp.lane);
+  else move_otherwise(call, move, from, warp.lane);
   // No flag is set that nobody waits for, so none can arrive after the call.
   signals.add(warp, port.signals, port.signals != 0 && (!reads || turn + cells < turns) ? turn + 1 : 0, peer, task.ports);
   return true;

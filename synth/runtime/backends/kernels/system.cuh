@@ -39,6 +39,8 @@ __device__ void store_data(char* at, uint4 bits, bool reused) {
   if (reused) __stcg((uint4*)at, bits);
   else __stcs((uint4*)at, bits);
 }
+__device__ unsigned load_word(const char* at) { return __ldcg((const unsigned*)at); }
+__device__ void store_word(char* at, unsigned word) { __stcg((unsigned*)at, word); }
 __device__ Stored load_element(const char* at) { return *(const volatile Stored*)at; }
 __device__ void store_element(char* at, Stored element) { *(Stored*)at = element; }
 

@@ -1,7 +1,7 @@
 // The kernel for programs that need no flags: a warp runs one chunk's instructions as straight-line code, with
 // its values in registers. lowering/unrolled.py writes the two functions below, and defines CHUNKS, SLICES,
-// CELLS and ROWS. ALIGNED says that all arrays and blocks are so to 16 bytes, and USHER that each block has a
-// spare warp.
+// CELLS, ROWS and TEAM. ALIGNED says that all arrays and blocks are so to 16 bytes, and USHER that each block has a
+// spare warp. Where an epilogue takes a mean, TEAM warps share each line.
 //
 // Data crosses between ranks in their arrays or in the LL protocol, where it carries its own flag: each 8 bytes
 // hold 4 of data and the call's tag. A row then takes a cell of 1,024 bytes, in two halves so that each access
@@ -33,6 +33,7 @@ __device__ __forceinline__ Rows combine(int divisor, const Rows& first, const Mo
 struct Tile {
   const Warp& warp;
   i64 at, left, cells;
+  unsigned team, turn;  // for a mean: the number of the warps that share a line, and how many lines they have done
 
   __device__ __forceinline__ Rows load(const char* array, i64 offset) const {
     const char* from = array + offset * warp.call.unit_bytes + at;
@@ -80,6 +81,46 @@ struct Tile {
     return true;
   }
 
+#if EPILOGUE
+  struct Epilogue { Operands row[ROWS]; };
+
+  // Ahead of the sum, so that the two are on their way together.
+  __device__ __forceinline__ Epilogue fetch() const {
+    Epilogue fetched;
+#pragma unroll
+    for (int row = 0; row < ROWS; row++) fetched.row[row].load<ALIGNED>(warp.call.given, at + row * ROW_BYTES, left - row * ROW_BYTES);
+    return fetched;
+  }
+
+  // The warps of a team tell each other their rows' sums in tagged words. None gets more than a line ahead.
+  __device__ __forceinline__ bool find_mean(const Epilogue& fetched, const Rows& rows, float& mean) const {
+    const unsigned PARTS = HAS_MEAN ? LINE_BYTES / ROW_BYTES : 1, tag = warp.number() << SIGNATURE_BITS | 1 + turn % 0xffff;
+    u64* word = (u64*)((char*)warp.call.mine + warp.words() + WORD_BYTES / 2) + (2 * team + turn % 2) * PARTS;
+#pragma unroll
+    for (int row = 0; row < ROWS; row++) {
+      const float sum = fetched.row[row].sum(warp.call.given, rows.row[row], warp.lane);
+      if (warp.lane == 0) store_relaxed(word + (u64)at / ROW_BYTES % PARTS + row, (u64)tag << 32 | __float_as_uint(sum));
+    }
+    float sums = 0;
+    bool goes_on = true;
+    for (unsigned part = warp.lane; part < PARTS; part += 32) {
+      u64 seen;
+      for (Spin spin; (seen = load_relaxed(word + part)) >> 32 != tag && (goes_on = warp.is_patient(spin, warp.call.rank));) {}
+      sums = add(sums, __uint_as_float(seen));
+    }
+    mean = mean_of_line(sums, warp.lane);
+    return !__any_sync(ALL, !goes_on);
+  }
+
+  __device__ __forceinline__ bool finish(Epilogue& fetched, Rows& rows) const {
+    float mean = 0;
+    if (HAS_MEAN && !find_mean(fetched, rows, mean)) return false;
+#pragma unroll
+    for (int row = 0; row < ROWS; row++) fetched.row[row].finish<ALIGNED>(warp.call.given, rows.row[row], mean);
+    return true;
+  }
+#endif
+
   // On emulated links, the traffic with a set of ranks waits for its turn on the wires.
   __device__ __forceinline__ void pace(unsigned peers, bool reads) const {
     const i64 bytes = min(left + warp.lane * 16, (i64)ROWS * ROW_BYTES) << (CELLS > 0);
@@ -97,7 +138,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) fused(const __grid_cons
   const i64 at = low + (i64)first * ROWS * ROW_BYTES + warp.lane * 16, stride = (i64)call.warps * ROWS * ROW_BYTES;
   const i64 cells = (i64)(first * SLICES + slice) * CELLS * 2 * ROW_BYTES + warp.lane * 16;
   // Each piece has `call.warps` warps. The first input is on its way while the call begins.
-  Tile tile = {warp, at, first < call.warps ? high - at : -ROW_BYTES, cells};
+  Tile tile = {warp, at, first < call.warps ? high - at : -ROW_BYTES, cells, first / TEAM * (CHUNKS * SLICES) + piece};
   warp.prepare();
   Rows given = chunk.input < 0 ? Rows{} : tile.load(call.input, chunk.input);
   if (!warp.begin()) return;
@@ -105,7 +146,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) fused(const __grid_cons
 #pragma unroll 1
   while (tile.left + warp.lane * 16 > 0) {
     if (!run(piece % CHUNKS, tile, given)) return;
-    tile.at += stride, tile.left -= stride, tile.cells += (i64)call.warps * SLICES * CELLS * 2 * ROW_BYTES;
+    tile.turn++, tile.at += stride, tile.left -= stride, tile.cells += (i64)call.warps * SLICES * CELLS * 2 * ROW_BYTES;
     if (chunk.input >= 0) given = tile.load(call.input, chunk.input);
   }
   if (DIRECT) warp.end(true);

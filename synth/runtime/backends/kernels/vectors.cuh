@@ -1,5 +1,6 @@
-// What both kernels do with data: find a piece of it, and load, combine and store 16 bytes in each lane.
+// What all kernels do with data: find a piece of it, and load, combine and store 16 bytes in each lane.
 
+const unsigned ALL = 0xffffffff;
 const int PER_VECTOR = 16 / sizeof(Stored), ROW_BYTES = 512;
 
 union Vector {
@@ -7,10 +8,18 @@ union Vector {
   Stored element[PER_VECTOR];
 };
 
+// What the caller gives to an epilogue. A shard holds the `owned` ranges of the sum end to end.
+struct Arguments {
+  char* array[MOST_ARRAYS];
+  float number[MOST_NUMBERS];
+  const struct Owned { i64 start, skipped; }* owned;  // bytes: where a range begins, and how many before it are others'
+  i64 owned_ranges;
+};
+
 // The byte at which a fraction of a slice of a block ends: exactly `Slots.borders`, so that all backends agree.
 __device__ i64 border(double fraction, int slice, int slices, i64 block_bytes) {
   if (slices > 1) fraction = __ddiv_rn(fraction + slice, slices);
-  return min(16 * __double2ll_rn(__dmul_rn(fraction, (block_bytes + 15) >> 4)), block_bytes);
+  return min(GRAIN * __double2ll_rn(__dmul_rn(fraction, (i64)((u64)(block_bytes + GRAIN - 1) / GRAIN))), block_bytes);
 }
 
 __device__ __noinline__ uint4 load_elements(const char* at, int bytes) {

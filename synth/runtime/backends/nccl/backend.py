@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from synth.runtime.backends.base import CACHED_PLANS, Call, Shape
 from synth.runtime.backends.cuda import NAP_SECONDS, SPIN_SECONDS, CallOrder, GpuBackend, Stream
+from synth.runtime.backends.kernels import SPOILING, epilogue_arguments
 from synth.runtime.backends.nccl.launch import (
     LARGEST_REPLAYED,
     THREADS,
@@ -70,7 +71,7 @@ class _Uploaded:
     ) -> None:
         plan = shape.plan()
         self.scratch_bytes = plan.scratch * shape.dtype.itemsize
-        table = CombineRows.of(plan.combines, shape.dtype.itemsize)
+        table = CombineRows.of(plan.combines, shape.dtype.itemsize, shape.compute)
         self._table = upload(table.words)
         rows = self._table.data.ptr
         # The watchdog must hear of a wait before it begins, so a kernel always comes first.
@@ -116,7 +117,7 @@ class NcclBackend(GpuBackend):
         self._retired: list[object] = []  # replaced, but perhaps still in use by enqueued calls
         self._captured: set[object] = set()  # in use by the caller's graphs, for as long as we live
         self._scratch = cupy.cuda.Memory(0)
-        self._staging = Staging(self._order)
+        self._staging, self._ended_blocks = Staging(self._order), self._order.table(np.zeros(1, np.uint32))
         self.progress = cupy.cuda.alloc_pinned_memory(24)
         progress, self._is_aborted = np.split(np.frombuffer(self.progress, np.int64, 3), [2])
         progress[:], self._is_aborted[:] = IDLE, 0
@@ -139,8 +140,11 @@ class NcclBackend(GpuBackend):
 
     def run_guarded(self, call: Call) -> None:
         def enqueue(call: Call, capturing: bool) -> None:
+            guard = guard_kernel()  # loading it later would wait for NCCL's kernel, and so for the peers
             self._run_native(call, capturing)
-            self._guard(call, call.own if call.shape.in_place else (0, 0))
+            kept = call.own if call.shape.in_place else (0, 0)
+            arguments = self.progress.ptr + 16, call.output, call.output_bytes, *kept
+            guard((1,), (THREADS,), arguments, stream=Stream(call.stream))
 
         self._on_stream(call, enqueue)
 
@@ -238,7 +242,6 @@ class NcclBackend(GpuBackend):
     def _on_stream(self, call: Call, enqueue: Callable[[Call, bool], None]) -> None:
         self.watchdog.check()
         capturing = self._order.enter(call)
-        guard_kernel()  # loading it later would wait for NCCL's kernel, and so for the peers
         enqueue(call, capturing)
         if not capturing:
             self._order.leave(call)
@@ -248,7 +251,9 @@ class NcclBackend(GpuBackend):
             run_native(self._comm, call)
 
     def _run(self, call: Call, capturing: bool) -> None:
-        replays = not capturing and self._routes is None and call.size <= LARGEST_REPLAYED
+        replays = (
+            not capturing and self._routes is None and not call.arguments and call.size <= LARGEST_REPLAYED
+        )
         if replays and (replay := self._replay(call)):
             if self._staging.is_full:
                 self.synchronize()
@@ -266,7 +271,7 @@ class NcclBackend(GpuBackend):
         All ranks must replay the same capture, so this depends only on what they have in common: never on
         addresses, nor on whether the call is in place.
         """
-        key = call.shape[:-1], call.op
+        key = call.shape._replace(in_place=False), call.op
         if replay := self._replays.get(key):
             return replay
         if key not in self._replays:
@@ -298,9 +303,17 @@ class NcclBackend(GpuBackend):
         return program
 
     def _enqueue(self, program: _Uploaded, call: Call) -> None:
-        kernel, stream = combine_kernel(call.shape.dtype, call.op), Stream(call.stream)
+        kernel, stream = combine_kernel(call.shape.dtype, call.op, call.shape.compute), Stream(call.stream)
         areas, itemsize = (call.input, call.output, self._scratch.ptr), call.shape.dtype.itemsize
-        common = *areas, self.progress.ptr
+        spoiling, given = np.array([(call.output_bytes, *call.own)], SPOILING), epilogue_arguments(call)
+        common = (
+            *areas,
+            program.scratch_bytes,
+            self.progress.ptr,
+            self._ended_blocks.data.ptr,
+            spoiling,
+            given,
+        )
 
         def transfers(messages: list[Message]) -> list[tuple[int, int, int]]:
             return [(peer, areas[area] + at * itemsize, size * itemsize) for peer, area, at, size in messages]
@@ -309,12 +322,7 @@ class NcclBackend(GpuBackend):
             if step.sends or step.receives:
                 self.pace(transfers(step.sends), call.stream)
                 self.exchange(transfers(step.sends), transfers(step.receives), call.stream)
-            kernel(grid, (THREADS,), (*rows, *common, marker), stream=stream)
-        self._guard(call, call.own)
-
-    def _guard(self, call: Call, kept: tuple[int, int]) -> None:
-        arguments = self.progress.ptr + 16, call.output, call.output_bytes, *kept
-        guard_kernel()((1,), (THREADS,), arguments, stream=Stream(call.stream))
+            kernel(grid, (THREADS,), (*rows, marker, *common), stream=stream)
 
     def _place(self, marker: int) -> str:
         number, step = divmod(marker, 1 << _STEP_BITS)
@@ -360,7 +368,7 @@ def exchange(comm: Any, sends: Transfers, receives: Transfers, stream: int) -> N
 
 def run_native(comm: Any, call: Call) -> None:
     """NCCL's own collective, called as nccl-tests calls it."""
-    flow, _, length, dtype, in_place = call.shape
+    flow, _, length, dtype, in_place, _ = call.shape
     collective, stream = flow.collective, call.stream
     data = call.input, call.output, length, _TYPES[dtype.name]
     op = getattr(nccl, f"NCCL_{call.op.upper()}")

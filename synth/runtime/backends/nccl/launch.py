@@ -14,10 +14,11 @@ from synth.runtime.backends.base import Call
 from synth.runtime.backends.cuda import CallOrder, Stream
 from synth.runtime.backends.kernels import source, with_elements
 from synth.runtime.buffers import DType
+from synth.runtime.lowering.compute import Compute
 from synth.runtime.lowering.plan import OFFSET_BITS, Combines
 
 THREADS = 256
-TILE_BYTES = THREADS * 16 * 2
+_WARP_BYTES = 1024
 
 LARGEST_REPLAYED = 1 << 20
 """Up to this size, two extra copies cost less than the host's time to enqueue the steps."""
@@ -26,15 +27,19 @@ RING_CALLS = 4096
 _THREADS, _BYTES_PER_BLOCK = 256, 16 << 10
 
 
-def combine_source(dtype: DType, op: str) -> str:
-    return with_elements(
-        ["combine.cu"], dtype, op, THREADS=THREADS, TILE_BYTES=TILE_BYTES, OFFSET_BITS=OFFSET_BITS
-    )
+def warp_bytes(compute: Compute) -> int:
+    """What a warp takes of a combine: whole grains."""
+    return _WARP_BYTES + -_WARP_BYTES % compute.grain
+
+
+def combine_source(dtype: DType, op: str, compute: Compute) -> str:
+    sizes = {"THREADS": THREADS, "WARP_BYTES": warp_bytes(compute), "OFFSET_BITS": OFFSET_BITS}
+    return with_elements(["combine.cu"], dtype, op, compute, **sizes)
 
 
 @cache
-def combine_kernel(dtype: DType, op: str) -> Any:
-    return cupy.RawKernel(combine_source(dtype, op), "combine")
+def combine_kernel(dtype: DType, op: str, compute: Compute) -> Any:
+    return cupy.RawKernel(combine_source(dtype, op, compute), "combine", ("--std=c++17",))
 
 
 @cache
@@ -52,18 +57,20 @@ class CombineRows(NamedTuple):
     first_tile: Ints
 
     @classmethod
-    def of(cls, combines: Combines, itemsize: int) -> CombineRows:
-        first_tile = np.append(0, np.cumsum(-(-combines.length * itemsize // TILE_BYTES)))
+    def of(cls, combines: Combines, itemsize: int, compute: Compute) -> CombineRows:
+        tile_bytes = THREADS // 32 * warp_bytes(compute)
+        first_tile = np.append(0, np.cumsum(-(-combines.length * itemsize // tile_bytes)))
         rows = np.column_stack(
             [
                 first_tile,
                 np.append(combines.length, 0),
+                np.append(combines.position, 0),
                 np.append(combines.divisor, 0),
                 combines.first_operand,
                 combines.first_target + len(combines.operands),
             ]
         )
-        operands = combines.operands | combines.halvings << OFFSET_BITS + 2
+        operands = combines.operands | combines.halvings << OFFSET_BITS + 4
         words = np.concatenate([rows.ravel(), operands, combines.targets], dtype=np.int64)
         return cls(words, rows.size * words.itemsize, first_tile)
 

@@ -1,0 +1,167 @@
+"""An epilogue's function as CUDA, for epilogue.cuh.
+
+The function is called once with symbols in place of its arguments, and each of NumPy's operations on them
+writes a statement. So there is one definition, which the host runs as it is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from enum import Enum
+from functools import lru_cache
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from synth.errors import InputError
+
+MOST_ARRAYS, MOST_NUMBERS = 8, 12
+
+_OPERATIONS = {
+    "add": "add({}, {})",
+    "subtract": "add({}, -{})",
+    "multiply": "multiply({}, {})",
+    "divide": "divide({}, {})",
+    "negative": "-{}",
+    "positive": "{}",
+    "square": "multiply({0}, {0})",
+    "reciprocal": "divide(1.f, {})",
+    "maximum": "less({1}, {0}) || {0} != {0} ? {0} : {1}",
+    "minimum": "less({0}, {1}) || {0} != {0} ? {0} : {1}",
+    "sign": "{0} != {0} ? {0} : less(0.f, {0}) - less({0}, 0.f)",
+    "less": "less({}, {})",
+    "greater": "less({1}, {0})",
+    "less_equal": "{} <= {}",
+    "greater_equal": "{} >= {}",
+    "equal": "{} == {}",
+    "not_equal": "{} != {}",
+    "where": "{} ? {} : {}",
+    "absolute": "fabsf({})",
+    "power": "powf({}, {})",
+    **{
+        name: f"{name}f({{}})"
+        for name in ("sqrt", "exp", "log", "log1p", "expm1", "tanh", "floor", "ceil", "rint")
+    },
+}
+
+
+class Extent(Enum):
+    """What an array has an element for: all of the sum, each column, or the ranges that the rank finishes."""
+
+    WHOLE = "whole"
+    COLUMNS = "columns"
+    SHARD = "shard"
+
+
+class Trace(NamedTuple):
+    functions: str
+    has_mean: bool
+    written: frozenset[str]
+
+
+class EpilogueCode(NamedTuple):
+    """All of an epilogue that a kernel is compiled for. `line_bytes` is 0 if rows may be cut."""
+
+    trace: Trace
+    arrays: tuple[tuple[str, Extent, bool], ...]  # and whether it is of float32
+    line_bytes: int
+
+    @property
+    def functions(self) -> str:
+        return self.trace.functions
+
+    @property
+    def constants(self) -> dict[str, int]:
+        bits = {
+            "IS_FLOAT32": [is_float32 for _, _, is_float32 in self.arrays],
+            "IS_COLUMNS": [extent is Extent.COLUMNS for _, extent, _ in self.arrays],
+            "IS_SHARD": [extent is Extent.SHARD for _, extent, _ in self.arrays],
+            "IS_WRITTEN": [name in self.trace.written for name, _, _ in self.arrays],
+        }
+        masks = {name: sum(bit << at for at, bit in enumerate(each)) for name, each in bits.items()}
+        return masks | {
+            "ARRAYS": len(self.arrays),
+            "HAS_MEAN": int(self.trace.has_mean),
+            "LINE_BYTES": self.line_bytes,
+        }
+
+
+@lru_cache(256)
+def trace(function: Callable[..., Any], arrays: tuple[str, ...], numbers: tuple[str, ...]) -> Trace:
+    if len(arrays) > MOST_ARRAYS or len(numbers) > MOST_NUMBERS:
+        raise InputError(f"an epilogue takes at most {MOST_ARRAYS} arrays and {MOST_NUMBERS} numbers")
+    body = _Body()
+    given = {name: _Symbol(body, f"array[{at}]") for at, name in enumerate(arrays)}
+    given |= {name: _Symbol(body, f"number[{at}]", is_number=True) for at, name in enumerate(numbers)}
+    try:
+        result = body.name_of(function(_Symbol(body, "total"), **given))
+    except (TypeError, AttributeError) as error:
+        raise InputError(f"the epilogue fails ({error}); {_REMEDY}") from None
+    head = (
+        "__device__ __forceinline__ float {}(float total, Elements& array, const float* number{}) {{ {} }}\n"
+    )
+    functions = head.format("averaged", "", body.averaged or "return 0;")
+    functions += head.format("finished", ", float mean", f"{' '.join(body.statements)} return {result};")
+    return Trace(
+        functions, bool(body.averaged), frozenset(name for name in arrays if given[name].name in body.written)
+    )
+
+
+_REMEDY = (
+    "it takes the sum and its arguments by name, returns the result, and may use one np.mean(x, axis=-1, "
+    f"keepdims=True) and NumPy's {', '.join(_OPERATIONS)}"
+)
+
+
+class _Body:
+    def __init__(self) -> None:
+        self.statements: list[str] = []
+        self.written: set[str] = set()
+        self.averaged = ""
+
+    def name_of(self, value: Any) -> str:
+        if isinstance(value, _Symbol):
+            return value.name
+        if not isinstance(value, int | float | np.integer | np.floating):
+            raise TypeError(f"a {type(value).__name__} is neither one of its arguments nor a number")
+        return f"__uint_as_float({np.float32(value).view(np.uint32)}u)"
+
+    def apply(self, operation: str, operands: tuple[Any, ...], into: _Symbol | None = None) -> _Symbol:
+        if operation not in _OPERATIONS:
+            raise TypeError(f"{operation} cannot run in a kernel")
+        expression = _OPERATIONS[operation].format(*map(self.name_of, operands))
+        if into is None or into.is_number:  # as in Python, `number += 1` makes a new one
+            is_number = all(getattr(each, "is_number", True) for each in operands)
+            into = _Symbol(self, f"value{len(self.statements)}", is_number=is_number)
+            self.statements.append(f"float {into.name} = {expression};")
+        else:
+            self.written.add(into.name)
+            self.statements.append(f"{into.name} = {expression};")
+        return into
+
+
+class _Symbol(np.lib.mixins.NDArrayOperatorsMixin):
+    def __init__(self, body: _Body, name: str, *, is_number: bool = False) -> None:
+        self.body, self.name, self.is_number = body, name, is_number
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, out: Any = (None,)) -> Any:
+        return self.body.apply(ufunc.__name__ if method == "__call__" else method, operands, out[0])
+
+    def __array_function__(self, function: Any, types: Any, operands: tuple[Any, ...], named: Any) -> Any:
+        if function is np.mean:
+            return self.mean(*operands[1:], **named)
+        return self.body.apply(function.__name__, operands)
+
+    def __setitem__(self, where: Any, value: Any) -> None:
+        if where not in (Ellipsis, slice(None)):
+            raise TypeError("only a whole array can be assigned to")
+        self.body.apply("positive", (value,), self)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("`if` cannot look at its arguments, but np.where can")
+
+    def mean(self, axis: int | None = None, *, keepdims: bool = False) -> _Symbol:
+        if self.body.averaged or (axis, keepdims) != (-1, True):
+            raise TypeError("that mean cannot run in a kernel")
+        self.body.averaged = f"{' '.join(self.body.statements)} return {self.name};"
+        return _Symbol(self.body, "mean")
