@@ -55,6 +55,7 @@ NVLINK_EFFICIENCY = {"volta": 0.90, "ampere": 0.75, "hopper": 0.83, "blackwell":
 # The share of the line rate that NCCL plans with (src/graph/topo.h; RCCL for xGMI). It takes NICs at theirs.
 PLANNED_SHARE = {"nvlink": 0.8, "xgmi": 0.75, "pcie": 12 / 15.75, "socket": 0.25}
 _PLANNED_NVLINK = {"pascal": 18 / 20, "hopper": 20.6 / 25, "blackwell": 40.1 / 50}
+LL_SECONDS = 2e-6  # what the kernel's LL protocol saves in a step, and so may add on the links
 PEER_KINDS = "nvlink", "xgmi"
 NETWORK_KINDS = "infiniband", "roce", "efa", "slingshot", "tcp"
 

@@ -113,10 +113,8 @@ def select(
         if device.type == "cuda":
             torch.cuda.synchronize()  # what follows calls NCCL outside the group's order
             torch.cuda.empty_cache()  # the communicator's memory does not come from PyTorch's cache
-            if max_blocks is None:
-                multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
-                share = _SHARE_FOR_ALLREDUCE if collective == "allreduce" else _SHARE_OF_GPU
-                max_blocks = max(multiprocessors // share, 1)
+            blocks = _default_blocks(collective, device, members)
+            max_blocks = blocks if max_blocks is None else max_blocks
         communicator = Communicator(sets, members, timeout=members.timeout, max_blocks=max_blocks)
         pool = Pool(communicator, device) if communicator.backend_name in ("fused", "mixed") else None
         if forced or sets[0].invariant:
@@ -137,6 +135,17 @@ def clear_wins(times: Times) -> Choices:
 
 def current(device: torch.device) -> AbstractContextManager[Any]:
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def _default_blocks(collective: str, device: torch.device, members: Members) -> int:
+    """Ranks that share a GPU take half of it at most.
+
+    Their kernels wait for a late rank, whose matrix products may need many free multiprocessors side by side.
+    """
+    card = torch.cuda.get_device_properties(device)
+    sharing = members.exchange(str(card.uuid), "name its GPU", members.timeout).count(str(card.uuid))
+    share = _SHARE_FOR_ALLREDUCE if collective == "allreduce" else _SHARE_OF_GPU
+    return max(int(card.multi_processor_count) // max(share, 2 * sharing), 1)
 
 
 def _schedules(collective: str, members: Members, settings: TorchSettings) -> list[ScheduleSet]:

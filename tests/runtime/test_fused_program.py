@@ -27,7 +27,10 @@ BUFFERED, DIRECT = Access(), Access(reads=True, writes=True)
 
 
 def compiled(schedule, access):
-    return compile_program(schedule, access, Island.of_peers(schedule.collective.ranks))
+    ranks = schedule.collective.ranks
+    return compile_program(
+        schedule, access, Island(tuple(range(ranks)), np.full((ranks, ranks), Transport.PEER))
+    )
 
 
 def test_host_memory_takes_a_value_once_for_all_its_readers():

@@ -1,5 +1,6 @@
 """What one rank of a test knows, and how it records its checks."""
 
+import faulthandler
 import importlib.util
 import os
 import traceback
@@ -70,9 +71,13 @@ class Rank:
         """Leave a file with the traceback, which is empty if the check has passed."""
         self._worlds, self._check, verdict = 0, name, ""
         try:
-            check(self)
+            # The product's own deadline would end the process, and hide where each rank was stuck.
+            with (self.folder / f"stack-{name}.{self.number}").open("w") as stack:
+                faulthandler.dump_traceback_later(0.8 * self.timeout, file=stack)
+                check(self)
         except KeyboardInterrupt:
             raise
         except BaseException:  # pytest's own failures are no exceptions
             verdict = traceback.format_exc()
+        faulthandler.cancel_dump_traceback_later()
         (self.folder / f"{name}.{self.number}").write_text(verdict)

@@ -55,6 +55,7 @@ class Extent(Enum):
 
 class Trace(NamedTuple):
     functions: str
+    scalars: int
     has_mean: bool
     written: frozenset[str]
 
@@ -81,6 +82,7 @@ class EpilogueCode(NamedTuple):
         masks = {name: sum(bit << at for at, bit in enumerate(each)) for name, each in bits.items()}
         return masks | {
             "ARRAYS": len(self.arrays),
+            "SCALARS": self.trace.scalars,
             "HAS_MEAN": int(self.trace.has_mean),
             "LINE_BYTES": self.line_bytes,
         }
@@ -97,13 +99,15 @@ def trace(function: Callable[..., Any], arrays: tuple[str, ...], numbers: tuple[
         result = body.name_of(function(_Symbol(body, "total"), **given))
     except (TypeError, AttributeError) as error:
         raise InputError(f"the epilogue fails ({error}); {_REMEDY}") from None
-    head = (
-        "__device__ __forceinline__ float {}(float total, Elements& array, const float* number{}) {{ {} }}\n"
-    )
-    functions = head.format("averaged", "", body.averaged or "return 0;")
-    functions += head.format("finished", ", float mean", f"{' '.join(body.statements)} return {result};")
+    head = "__device__ __forceinline__ {}({}, const float* number, float* scalar) {{ {} }}\n"
+    functions = [
+        ("void find_scalars", "float mean", " ".join(body.scalars)),
+        ("float averaged", "float total, Elements& array", body.averaged or "return 0;"),
+        ("float finished", "float total, Elements& array", f"{' '.join(body.statements)} return {result};"),
+    ]
+    written = frozenset(name for name in arrays if given[name].name in body.written)
     return Trace(
-        functions, bool(body.averaged), frozenset(name for name in arrays if given[name].name in body.written)
+        "".join(head.format(*each) for each in functions), len(body.scalars), bool(body.averaged), written
     )
 
 
@@ -114,7 +118,10 @@ _REMEDY = (
 
 
 class _Body:
+    """`scalars` are the statements that need no element, and so run once for many."""
+
     def __init__(self) -> None:
+        self.scalars: list[str] = []
         self.statements: list[str] = []
         self.written: set[str] = set()
         self.averaged = ""
@@ -130,14 +137,18 @@ class _Body:
         if operation not in _OPERATIONS:
             raise TypeError(f"{operation} cannot run in a kernel")
         expression = _OPERATIONS[operation].format(*map(self.name_of, operands))
-        if into is None or into.is_number:  # as in Python, `number += 1` makes a new one
-            is_number = all(getattr(each, "is_number", True) for each in operands)
-            into = _Symbol(self, f"value{len(self.statements)}", is_number=is_number)
-            self.statements.append(f"float {into.name} = {expression};")
-        else:
+        if into is not None and not into.is_number:  # as in Python, `number += 1` makes a new one
             self.written.add(into.name)
             self.statements.append(f"{into.name} = {expression};")
-        return into
+            return into
+        if all(getattr(each, "is_number", True) for each in operands):
+            return self.scalar(expression)
+        self.statements.append(f"float value{len(self.statements)} = {expression};")
+        return _Symbol(self, f"value{len(self.statements) - 1}")
+
+    def scalar(self, expression: str) -> _Symbol:
+        self.scalars.append(f"scalar[{len(self.scalars)}] = {expression};")
+        return _Symbol(self, f"scalar[{len(self.scalars) - 1}]", is_number=True)
 
 
 class _Symbol(np.lib.mixins.NDArrayOperatorsMixin):
@@ -153,7 +164,7 @@ class _Symbol(np.lib.mixins.NDArrayOperatorsMixin):
         return self.body.apply(function.__name__, operands)
 
     def __setitem__(self, where: Any, value: Any) -> None:
-        if where not in (Ellipsis, slice(None)):
+        if self.is_number or where not in (Ellipsis, slice(None)):
             raise TypeError("only a whole array can be assigned to")
         self.body.apply("positive", (value,), self)
 
@@ -164,4 +175,4 @@ class _Symbol(np.lib.mixins.NDArrayOperatorsMixin):
         if self.body.averaged or (axis, keepdims) != (-1, True):
             raise TypeError("that mean cannot run in a kernel")
         self.body.averaged = f"{' '.join(self.body.statements)} return {self.name};"
-        return _Symbol(self.body, "mean")
+        return self.body.scalar("mean")

@@ -28,6 +28,7 @@ from synth.errors import InputError
 from synth.runtime.lowering.compute import PLAIN, Compute
 from synth.schedule.dataflow import INPUT, Dataflow, Slots, slots_of
 from synth.schedule.table import Schedule
+from synth.topology.groups import physical
 
 MOST_PORTS = 32  # one for each lane of a warp
 MOST_RANKS = MOST_OPERANDS = MOST_PORTS - 2  # a sum of all ranks leaves two targets
@@ -53,10 +54,6 @@ class Island:
     ranks: tuple[int, ...]
     transport: Ints
     has_network: bool = False
-
-    @classmethod
-    def of_peers(cls, count: int) -> Island:
-        return cls(tuple(range(count)), np.full((count, count), Transport.PEER))
 
 
 class Storage(IntEnum):
@@ -129,6 +126,7 @@ class FusedProgram:
     connections: Connections
     transfers: Transfers
     compute: Compute
+    on_a_mesh: bool  # links join GPUs directly, so each has several to keep busy
 
     @cached_property
     def remote(self) -> Bools:
@@ -158,12 +156,15 @@ class FusedProgram:
 
 
 def compile_program(
-    schedule: Schedule, access: Access, island: Island, compute: Compute = PLAIN
+    schedule: Schedule, access: Access, island: Island, compute: Compute = PLAIN, *, at_once: bool = False
 ) -> FusedProgram:
-    """It covers the whole island, since a sender must know where its receivers keep their buffers."""
+    """It covers the whole island, since a sender must know where its receivers keep their buffers.
+
+    With `at_once`, a value leaves for all its users in the island when the first is due.
+    """
     if schedule.depth > MOST_STEPS:
         raise InputError(f"a table of {schedule.depth} steps is too deep for the fused kernel; use nccl")
-    return _Compiler(Dataflow.of(schedule, island.ranks), access, island, compute).program()
+    return _Compiler(Dataflow.of(schedule, island.ranks), access, island, compute, at_once).program()
 
 
 class _Port(NamedTuple):
@@ -185,7 +186,9 @@ class _Instruction(NamedTuple):
 
 
 class _Compiler:
-    def __init__(self, flow: Dataflow, access: Access, island: Island, compute: Compute) -> None:
+    def __init__(
+        self, flow: Dataflow, access: Access, island: Island, compute: Compute, at_once: bool
+    ) -> None:
         self.flow, self.access, chunks = flow, access, np.arange(flow.schedule.chunks)
         self.slots = [slots_of(flow.schedule, rank, chunks) for rank in island.ranks]
         self.chunk, self.job_rank, self.step, self.divisor, self.halvings, self.is_result = (
@@ -195,6 +198,7 @@ class _Compiler:
         number = {rank: number for number, rank in enumerate(island.ranks)}
         self.rank = [number.get(rank, _ELSEWHERE) for rank in self.job_rank]
         self.transport = np.pad(island.transport, (0, 1), constant_values=Transport.NETWORK).tolist()
+        self.at_once = {Transport.HOST, Transport.PEER} if at_once else {Transport.HOST}
         self.beats = NETWORK_BEATS if island.has_network else 1
         self.operands = flow.operands()
         self.users: list[list[int]] = [[] for _ in self.step]
@@ -238,9 +242,19 @@ class _Compiler:
         used, in_message = np.zeros(len(self.transfers), np.int64), ports.memory == Storage.MESSAGE
         used[ports.offset[in_message]] = instructions.step[of_port[in_message]]
         transfers = Transfers._make([*np.array(self.transfers, np.int64).reshape(-1, 6).T, used])
+        links = physical(self.flow.schedule.topology)
+        on_a_mesh = bool((np.maximum(links.tail, links.head) < links.ranks).any())
         slots, slices = self.slots[0], self.flow.schedule.slices
         return FusedProgram(
-            slots, len(self.slots), slices, instructions, ports, connections, transfers, self.compute
+            slots,
+            len(self.slots),
+            slices,
+            instructions,
+            ports,
+            connections,
+            transfers,
+            self.compute,
+            on_a_mesh,
         )
 
     def _compile(self, value: int) -> None:
@@ -248,15 +262,16 @@ class _Compiler:
         sends: dict[int, list[int]] = defaultdict(list)
         targets = [self._output(value)] if self.is_result[value] and not self._lands(value) else []
         # What goes through host memory is written once, when its first reader is due.
-        hosted = {user for user in self.users[value] if self._between(value, user) == Transport.HOST}
-        first_hosted = min((self.step[user] for user in hosted), default=0)
+        others = (user for user in self.users[value] if self.rank[user] != rank)
+        together = {user for user in others if self._between(value, user) in self.at_once}
+        first_due = min((self.step[user] for user in together), default=0)
         for user in self.users[value]:
             if is_input and (self.rank[user] == rank or self._is_fetched(value, user)):
                 self.port_of[value, user] = self._input(value)
             elif self.rank[user] == rank:
                 targets.append(self._connect(value, user))
             else:
-                sends[first_hosted if user in hosted else self.step[user]].append(user)
+                sends[first_due if user in together else self.step[user]].append(user)
         if not (sends or targets) and (is_input or self._lands(value)):
             return
 

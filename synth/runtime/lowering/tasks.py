@@ -195,10 +195,11 @@ def _count_tiles(program: FusedProgram, rows: Floats, warps: int, least_rows: in
     tile_rows = max(1.0, (works_on @ rows).max() / warps) * (1 + 1e-9)
     while (works_on @ (tiles := np.ceil(rows / tile_rows))).max() > warps and tiles.max() > 1:
         tile_rows *= 1.02
+    if program.on_a_mesh:  # a warp with several tiles would serve their links in turn, and let each idle
+        return np.asarray(tiles, np.int64)
     work = np.zeros(works_on.shape)
     np.add.at(work, (instructions.rank, instructions.chunk), instructions.ports * rows[instructions.chunk])
     fair = np.ceil(work.max(axis=0) / work.sum(axis=1).max() * warps - 1e-9)
-    # A warp with several tiles serves their links in turn, which lets each of them idle.
     fair = np.where(fair > _MOST_UNFAIR * tiles, np.minimum(fair, rows // least_rows), 0)
     return np.asarray(np.maximum(tiles, fair), np.int64)
 

@@ -14,12 +14,15 @@ import numpy as np
 
 from synth.methods import METHODS, methods_for
 from synth.schedule.cost import Timing
-from synth.schedule.table import Schedule
+from synth.schedule.table import Op, Schedule
 from synth.solvers.bounds import Bound
 from synth.solvers.common.effort import Effort
 from synth.solvers.function import FunctionMethod, SolverFunction
 from synth.solvers.method import Goal, Method, Task
 from synth.solvers.worker import Worker, WorkerProcess
+from synth.topology.graph import Topology
+from synth.topology.kinds import LL_SECONDS, STEP_OVERHEADS
+from synth.topology.routes import peer_linked, unrestricted
 
 _AS_GOOD = 1.001  # within this factor the simpler schedule wins
 _WORTH_A_RANGE = 1.003
@@ -203,6 +206,19 @@ class Incumbents:
         return max(fastest, min(fastest * factor, self.baseline(size).seconds))
 
     def _contenders(self, timings: list[Timing], size: int) -> list[Incumbent]:
+        """The model leaves out that the LL protocol doubles the bytes of a small call which needs flags."""
+        contenders = self._nearly_fastest(timings, size)
+        best = min(contenders, key=lambda each: each.seconds)
+        if _needs_flags(best.schedule) and _has_direct_access(best.schedule.topology):
+            doubled = best.at(2 * size).seconds
+            if doubled - best.seconds <= LL_SECONDS * best.schedule.depth:
+                direct = self._nearly_fastest(
+                    [each for each in timings if not _needs_flags(each.schedule)], size
+                )
+                return [each for each in direct if each.seconds <= doubled] or contenders
+        return contenders
+
+    def _nearly_fastest(self, timings: list[Timing], size: int) -> list[Incumbent]:
         contenders: list[Incumbent] = []
         fastest = np.inf
         for timing in sorted(timings, key=lambda timing: timing.floor(size)):
@@ -213,6 +229,23 @@ class Incumbents:
                 contenders.append(incumbent)
                 fastest = min(fastest, incumbent.seconds)
         return contenders
+
+
+def _needs_flags(schedule: Schedule) -> bool:
+    """All schedules do, but those of one step and those whose sums are then only copied."""
+    sends = schedule.sends
+    return schedule.depth > 1 and not (
+        schedule.depth == 2 and ((sends.op == Op.REDUCE) == (sends.step == 0)).all()
+    )
+
+
+def _has_direct_access(view: Topology) -> bool:
+    """Whether a kernel runs the calls, in which all GPUs can read each other."""
+    topology = unrestricted(view)
+    in_a_kernel = topology.traits.launch and topology.step_overhead <= STEP_OVERHEADS["fused"][0]
+    if not in_a_kernel or topology.routing or topology.machine_of_rank.any():
+        return False
+    return bool(peer_linked(topology).sum() == topology.ranks * (topology.ranks - 1))
 
 
 def _crossing(low: int, below: Incumbent, high: int, above: Incumbent) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,9 +16,9 @@ from synth.runtime.lowering.tasks import ROW_BYTES, Tiling, chunk_rows
 from synth.runtime.lowering.unrolled import count_cells
 from synth.schedule.cost import Timing
 from synth.schedule.table import Schedule
+from synth.topology.kinds import LL_SECONDS
 
 _MOST_UNROLLED_PORTS = 300  # more would take seconds to compile
-_LL_SECONDS = 2e-6  # what LL saves in a step; it is worth only so much more time on the links
 
 # In rows of 512 bytes for each warp, since that is what the best choice follows.
 _LL_ROWS = 3  # up to this much, the data carries its flag
@@ -77,10 +77,8 @@ class KernelChooser:
         least_of_all: Callable[[int], int],
     ) -> None:
         self._schedule, self._island, self._room = schedule, island, room
-        self._program, self._timing = (
-            cache(lambda access: compile_program(schedule, access, island, compute)),
-            Timing(schedule),
-        )
+        self._program = cache(partial(compile_program, schedule, island=island, compute=compute))
+        self._timing = Timing(schedule)
         self._tiling, self._largest_round = cache(Tiling.of), cache(self._find_largest_round)
         self._hosted = bool(self._program(Access()).connections.hosted.any())
         self._warps = min(room.warps, _HOST_WARPS) if self._hosted else room.warps
@@ -97,6 +95,9 @@ class KernelChooser:
             return found
         if (largest := self._largest_round(program)).unit_bytes < self._job_round:
             return self.choose(unit_bytes, Access())
+        if unit_bytes > largest.unit_bytes and not self._island.has_network:
+            # Rounds run all steps side by side anyway, and links that are served in turn would idle.
+            largest = self._largest_round(program := self._program(access, at_once=True))
         rounds = math.ceil(unit_bytes / (self._job_round or largest.unit_bytes))
         if self._island.has_network:
             turns = min(
@@ -128,7 +129,7 @@ class KernelChooser:
         pays = (
             _rows(program, unit_bytes) <= self._warps // _pieces(program) * _LL_ROWS
             and cells * 2 * ROW_BYTES <= self._room.word_bytes
-            and loaded - empty <= _LL_SECONDS * schedule.depth
+            and loaded - empty <= LL_SECONDS * schedule.depth
         )
         return self._unrolling(program, unit_bytes, 1) if pays else None
 
@@ -146,9 +147,11 @@ class KernelChooser:
         if wire or line % (ROW_BYTES if has_mean else ALIGNMENT):
             return None
         warps = min(longest, self._warps // pieces)
-        loads = int(instructions.operands.max(initial=1)) + len(epilogue.arrays if epilogue else ())
+        most_rows = in_flight // max(
+            int(instructions.operands.max(initial=1)), 2 * len(epilogue.arrays if epilogue else ())
+        )
         # Each number of rows is a kernel of its own, so there are few.
-        rows, team = min(1 << (longest // warps).bit_length() - 1, max(1, in_flight // loads)), 1
+        rows, team = min(1 << (longest // warps).bit_length() - 1, max(1, most_rows)), 1
         if has_mean:
             rows = math.gcd(1 << rows.bit_length() - 1, line // ROW_BYTES)
             team = line // ROW_BYTES // rows

@@ -179,7 +179,7 @@ class LaunchBuilder:
             kernel, code = "interpreter.cu", ""
         else:
             kernel, (code, chunks) = "unrolled.cu", self._unrolled(program, self._rank)
-            fields["warps"] = way.warps // (chunks * program.slices)
+            fields["warps"] = way.warps // (chunks * program.slices * way.team) * way.team
             constants |= self._unrolled_constants(call, way, arrays) | {"CHUNKS": chunks}
 
         arguments = np.zeros(1, CALL)

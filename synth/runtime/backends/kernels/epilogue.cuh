@@ -1,10 +1,13 @@
-// An epilogue on a lane's 16 bytes of a finished sum. lowering/epilogue.py writes the two functions below, and
-// defines ARRAYS, HAS_MEAN, LINE_BYTES, and a bit for each array in the masks IS_FLOAT32, IS_COLUMNS, IS_SHARD and
-// IS_WRITTEN. A *line* is a row of the caller's array, since a row here is what a warp moves at once.
+// An epilogue on a lane's 16 bytes of a finished sum. lowering/epilogue.py writes the three functions below, and
+// defines ARRAYS, SCALARS, HAS_MEAN, LINE_BYTES, and a bit for each array in the masks IS_FLOAT32, IS_COLUMNS,
+// IS_SHARD and IS_WRITTEN.
+//
+// A *line* is a row of the caller's array, since a row here is what a warp moves at once.
 
 typedef float Elements[ARRAYS + 1];
-__device__ __forceinline__ float averaged(float total, Elements& array, const float* number);
-__device__ __forceinline__ float finished(float total, Elements& array, const float* number, float mean);
+__device__ __forceinline__ void find_scalars(float mean, const float* number, float* scalar);
+__device__ __forceinline__ float averaged(float total, Elements& array, const float* number, float* scalar);
+__device__ __forceinline__ float finished(float total, Elements& array, const float* number, float* scalar);
 
 // Every kernel adds a line up in the same order: a lane's elements, the lanes of a row, and then the rows.
 __device__ float sum_of_lanes(float x, int lane) {
@@ -13,7 +16,7 @@ __device__ float sum_of_lanes(float x, int lane) {
   return x;
 }
 // Lane l has added the sums of rows l, l + 32, and so on.
-__device__ float mean_of_line(float rows, int lane) { return divide(sum_of_lanes(rows, lane), (float)(LINE_BYTES / sizeof(Stored))); }
+__device__ float mean_of_line(float rows, int lane) { return multiply(sum_of_lanes(rows, lane), (float)sizeof(Stored) / (LINE_BYTES + !LINE_BYTES)); }
 
 // The lane's part of the epilogue's arrays, for the `bytes` at byte `at` of the sum.
 struct Operands {
@@ -52,22 +55,23 @@ struct Operands {
 
   // The whole warp calls it: what this row adds to its line's mean.
   __device__ __forceinline__ float sum(const Arguments& given, const Vector& total, int lane) const {
-    float mine = 0;
+    float mine = 0, scalar[SCALARS + 1];
+    find_scalars(0, given.number, scalar);
 #pragma unroll
     for (int i = 0; i < PER_VECTOR; i++) {
       Elements element;
       elements(i, element);
-      if (i * (int)sizeof(Stored) < bytes) mine = add(mine, averaged(Format::widen(total.element[i]), element, given.number));
+      if (i * (int)sizeof(Stored) < bytes) mine = add(mine, averaged(Format::widen(total.element[i]), element, given.number, scalar));
     }
     return sum_of_lanes(mine, lane);
   }
 
-  template <bool IS_ALIGNED> __device__ __forceinline__ void finish(const Arguments& given, Vector& total, float mean) {
+  template <bool IS_ALIGNED> __device__ __forceinline__ void finish(const Arguments& given, Vector& total, float* scalar) {
 #pragma unroll
     for (int i = 0; i < PER_VECTOR; i++) {
       Elements element;
       elements(i, element);
-      total.element[i] = Format::narrow(finished(Format::widen(total.element[i]), element, given.number, mean));
+      total.element[i] = Format::narrow(finished(Format::widen(total.element[i]), element, given.number, scalar));
 #pragma unroll
       for (int array = 0; array < ARRAYS; array++)
         if (IS_FLOAT32 >> array & 1) part[array].wide[i] = element[array];

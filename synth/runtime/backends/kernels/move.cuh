@@ -75,7 +75,8 @@ __device__ __forceinline__ void finish_line(const Ports& ports, int first, int e
       if (((from - first) / ROW_BYTES + row) % 32 == lane) rows = add(rows, sum);
     }
   }
-  const float mean = HAS_MEAN ? mean_of_line(rows, lane) : 0;
+  float scalar[SCALARS + 1];
+  find_scalars(HAS_MEAN ? mean_of_line(rows, lane) : 0, given.number, scalar);
 #pragma unroll 1
   for (int from = first; from < end; from += R * ROW_BYTES) {
     const int at = from + lane * 16;
@@ -86,7 +87,7 @@ __device__ __forceinline__ void finish_line(const Ports& ports, int first, int e
     }
     if (!HAS_MEAN) gather(ports, from, end, lane, vector);
 #pragma unroll
-    for (int row = 0; row < R; row++) operands[row].template finish<false>(given, vector[row], mean);
+    for (int row = 0; row < R; row++) operands[row].template finish<false>(given, vector[row], scalar);
     scatter(ports, from, end, lane, vector);
   }
 }

@@ -88,7 +88,7 @@ struct Tile {
   __device__ __forceinline__ Epilogue fetch() const {
     Epilogue fetched;
 #pragma unroll
-    for (int row = 0; row < ROWS; row++) fetched.row[row].load<ALIGNED>(warp.call.given, at + row * ROW_BYTES, left - row * ROW_BYTES);
+    for (int row = 0; row < ROWS; row++) fetched.row[row].load<ALIGNED>(warp.call.given, at + row * ROW_BYTES, HAS_MEAN ? 16 : left - row * ROW_BYTES);
     return fetched;
   }
 
@@ -102,21 +102,26 @@ struct Tile {
       if (warp.lane == 0) store_relaxed(word + (u64)at / ROW_BYTES % PARTS + row, (u64)tag << 32 | __float_as_uint(sum));
     }
     float sums = 0;
-    bool goes_on = true;
-    for (unsigned part = warp.lane; part < PARTS; part += 32) {
-      u64 seen;
-      for (Spin spin; (seen = load_relaxed(word + part)) >> 32 != tag && (goes_on = warp.is_patient(spin, warp.call.rank));) {}
+#pragma unroll
+    for (unsigned first = 0; first < PARTS; first += 32) {
+      u64 seen = (u64)tag << 32;
+      for (Spin spin;;) {
+        if (first + warp.lane < PARTS) seen = load_relaxed(word + first + warp.lane);
+        if (!__any_sync(ALL, seen >> 32 != tag)) break;
+        if (__any_sync(ALL, !warp.is_patient(spin, warp.call.rank))) return false;
+      }
       sums = add(sums, __uint_as_float(seen));
     }
     mean = mean_of_line(sums, warp.lane);
-    return !__any_sync(ALL, !goes_on);
+    return true;
   }
 
   __device__ __forceinline__ bool finish(Epilogue& fetched, Rows& rows) const {
-    float mean = 0;
+    float mean = 0, scalar[SCALARS + 1];
     if (HAS_MEAN && !find_mean(fetched, rows, mean)) return false;
+    find_scalars(mean, warp.call.given.number, scalar);
 #pragma unroll
-    for (int row = 0; row < ROWS; row++) fetched.row[row].finish<ALIGNED>(warp.call.given, rows.row[row], mean);
+    for (int row = 0; row < ROWS; row++) fetched.row[row].finish<ALIGNED>(warp.call.given, rows.row[row], scalar);
     return true;
   }
 #endif
