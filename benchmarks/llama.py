@@ -82,7 +82,14 @@ def rows(files, device="cuda", stock="nccl"):
     ]
 
 
+def rig(ranks):
+    """NCCL gets as many blocks as we take, which leaves room for a late rank's matrix products."""
+    return one_gpu.peer_rig(2 * ranks)
+
+
 if __name__ == "__main__":
     solve = partial(one_gpu.on_one_switch, collectives=["allreduce", "allgather"])
     columns = ["Difference of the logits over their spread", "Scheduled calls", '"synth"', "NCCL"]
-    sys.exit(one_gpu.run(one_gpu.options(__doc__, ranks=[4]), solve, rows, columns, "Milliseconds per token"))
+    sys.exit(
+        one_gpu.run(one_gpu.options(__doc__, ranks=[4]), solve, rows, columns, "Milliseconds per token", rig)
+    )

@@ -56,7 +56,7 @@ def add_rms_norm(residual: Any, weight: Any, eps: float = 1e-6) -> Epilogue:
 
 def _add_rms_norm(total: Any, residual: Any, weight: Any, eps: float) -> Any:
     residual += total
-    return residual * (1 / np.sqrt(np.mean(residual * residual, axis=-1, keepdims=True) + eps)) * weight
+    return residual * weight * (1 / np.sqrt(np.mean(residual * residual, axis=-1, keepdims=True) + eps))
 
 
 class Described(NamedTuple):

@@ -146,10 +146,12 @@ struct Warp {
     if (blockIdx.x == 0 && (call.peers >> lane & 1 || lane == call.rank)) store_relaxed(call.header(lane)->begun + call.rank, begun);
     // Any hosted peer may still be reading what this rank wrote to its host memory in an earlier call.
     const bool visits = DIRECT && call.visits >> lane & 1;
-    const bool needs = visits || call.sends_to >> lane & 1 || (lane < RANKS && call.is_hosted(lane));
-    for (Spin spin; needs && lead(theirs, begun) < visits - 1 && (goes_on = is_patient(spin, lane)); theirs = look())
+    // NCCL would only fail on a message of another size, so none leaves before the machine's ranks agree.
+    const bool meets = visits || (NETWORK && !call.continues() && call.peers >> lane & 1);
+    const bool needs = meets || call.sends_to >> lane & 1 || (lane < RANKS && call.is_hosted(lane));
+    for (Spin spin; needs && lead(theirs, begun) < meets - 1 && (goes_on = is_patient(spin, lane)); theirs = look())
       if (HOSTED) nap(spin, lane);
-    if (visits && goes_on && theirs != begun) goes_on = !blame(call, begun, DIFFERENT, lane);
+    if (meets && goes_on && theirs != begun && (visits || !lead(theirs, begun))) goes_on = !blame(call, begun, DIFFERENT, lane);
     // Each call wipes a row of the area that nobody may write yet, so no word outlives the period of the tags.
     if (blockIdx.x == 0 && !call.continues()) {
       const unsigned at = words(2) + number() / 4 % (WORD_BYTES / 512) * 512 + lane * 16;
