@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from synth.collective import NAMES
+from synth.collective import NAMES, Collective
 from synth.runtime.backends.fused import launch
+from synth.runtime.backends.fused.choice import KernelChooser
 from synth.runtime.backends.kernels import with_elements
 from synth.runtime.buffers import DTYPES
-from synth.runtime.lowering.compute import Compute
+from synth.runtime.lowering.compute import PLAIN, Compute
 from synth.runtime.lowering.epilogue import _OPERATIONS, EpilogueCode, Extent, trace
 from synth.runtime.lowering.network import MessageRing
 from synth.runtime.lowering.program import Access, Island, Storage, Transport, compile_program
@@ -31,6 +32,16 @@ def compiled(schedule, access):
     return compile_program(
         schedule, access, Island(tuple(range(ranks)), np.full((ranks, ranks), Transport.PEER))
     )
+
+
+def test_a_call_of_several_rounds_sends_a_value_to_all_its_users_at_once():
+    rows = [(step, 0, 1 + step, 0, 0) for step in range(3)]
+    schedule = from_rows(Collective("broadcast", 4, 0), [0], [1.0], rows)
+    island = Island((0, 1, 2, 3), np.full((4, 4), Transport.PEER))
+    chooser = KernelChooser(schedule, PLAIN, island, launch.room_of(16, island), min)
+    for size, steps in (1 << 20, [0, 1, 2]), (64 << 20, [0]):
+        instructions = chooser.choose(size, BUFFERED).program.instructions
+        assert instructions.step[instructions.rank == 0].tolist() == steps
 
 
 def test_host_memory_takes_a_value_once_for_all_its_readers():

@@ -258,3 +258,12 @@ def test_a_small_allreduce_on_a_torus_exchanges_between_nested_halves():
     solved = synth.solve(shuffled(mesh(8, 8, wrap=True), 2), "allreduce", 2**10, method="exchange", jobs=1)
     assert solved.pick(2**10).steps == 10
     assert_executes(solved)
+
+
+def test_a_schedule_that_needs_flags_must_gain_more_than_they_cost():
+    """Exchanges among four and then two model 10% faster than two shots, but not with their bytes doubled."""
+    size, topology = 256 << 10, synth.load_topology("dgx-h100")
+    exchanges = synth.solve(topology, "allreduce", size, method="exchange", time_limit=0.3, jobs=1)
+    solved = synth.solve(topology, "allreduce", size, time_limit=0.3, jobs=1)
+    assert cost(exchanges, size) < cost(solved, size) < cost(exchanges.pick(size), 2 * size)
+    assert (solved.pick(size).depth, solved.pick(size).chunks) == (2, 8)

@@ -206,17 +206,14 @@ class Incumbents:
         return max(fastest, min(fastest * factor, self.baseline(size).seconds))
 
     def _contenders(self, timings: list[Timing], size: int) -> list[Incumbent]:
-        """The model leaves out that the LL protocol doubles the bytes of a small call which needs flags."""
+        """The model leaves out what flags cost: twice the bytes in the LL protocol, or else their fences."""
         contenders = self._nearly_fastest(timings, size)
         best = min(contenders, key=lambda each: each.seconds)
-        if _needs_flags(best.schedule) and _has_direct_access(best.schedule.topology):
-            doubled = best.at(2 * size).seconds
-            if doubled - best.seconds <= LL_SECONDS * best.schedule.depth:
-                direct = self._nearly_fastest(
-                    [each for each in timings if not _needs_flags(each.schedule)], size
-                )
-                return [each for each in direct if each.seconds <= doubled] or contenders
-        return contenders
+        if not (_needs_flags(best.schedule) and _has_direct_access(best.schedule.topology)):
+            return contenders
+        with_flags = min(best.at(2 * size).seconds, best.seconds + LL_SECONDS * best.schedule.depth)
+        direct = self._nearly_fastest([each for each in timings if not _needs_flags(each.schedule)], size)
+        return [each for each in direct if each.seconds <= with_flags] or contenders
 
     def _nearly_fastest(self, timings: list[Timing], size: int) -> list[Incumbent]:
         contenders: list[Incumbent] = []
