@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -53,7 +54,7 @@ class ShardedAdamW(torch.optim.AdamW):
         backend: str | None = None,
     ) -> None:
         self._group, self._buckets = process_group(group), list[_Bucket]()
-        self._dispatcher = None
+        self._dispatcher, self._is_trained = None, dict[torch.Tensor, bool]()
         if self._group.size() > 1 and not disabled():
             settings = TorchSettings.of(topology, schedules, True, max_blocks, backend, False)
             self._dispatcher = Dispatcher(
@@ -63,10 +64,25 @@ class ShardedAdamW(torch.optim.AdamW):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        trained = [each for each in param_group["params"] if each.requires_grad]
+        given = {each: each.requires_grad for each in param_group["params"]}
+        self._is_trained |= given
+        trained = [each for each in given if each.requires_grad]
         for kind in dict.fromkeys((each.device, each.dtype) for each in trained):
             alike = [each for each in trained if (each.device, each.dtype) == kind]
             self._buckets.append(_Bucket(len(self.param_groups) - 1, alike, self._group, self._dispatcher))
+        with torch.no_grad():
+            for frozen in (each for each in given if not each.requires_grad):
+                dist.broadcast(first := frozen.detach().contiguous(), group=self._group, group_src=0)
+                frozen.copy_(first)
+        if self._dispatcher:
+            self._empty_state()
+
+    def _empty_state(self) -> None:
+        """It keeps its keys, or torch.distributed.checkpoint would take a step of its own to fill it."""
+        self.state.update({each: {} for each, is_trained in self._is_trained.items() if is_trained})
+
+    def __getstate__(self) -> NoReturn:
+        raise InputError("a ShardedAdamW holds only a share of its state; save or copy its state_dict()")
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """The gradients stay where the allreduce reads them, which saves a copy."""
@@ -81,6 +97,11 @@ class ShardedAdamW(torch.optim.AdamW):
             )
         with torch.enable_grad():
             loss = closure() if closure else None
+        if any(each.requires_grad != is_trained for each, is_trained in self._is_trained.items()):
+            raise InputError(
+                "a parameter's requires_grad has changed since ShardedAdamW got it; make a new optimiser, "
+                "or leave frozen parameters out and give them to add_param_group when they start to train"
+            )
         for bucket in self._buckets:
             bucket.step(self.param_groups[bucket.group])
         if not self._dispatcher:
@@ -98,13 +119,14 @@ class ShardedAdamW(torch.optim.AdamW):
         try:
             return super().state_dict()
         finally:
-            self.state.clear()
+            self._empty_state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not self._dispatcher:
             return super().load_state_dict(state_dict)
         # PyTorch would put all of it on the GPU, and in the parameters' type.
         super().load_state_dict({**state_dict, "state": {}})
+        self._empty_state()
         numbers, parameters = (
             [each for group in groups for each in group["params"]]
             for groups in (state_dict["param_groups"], self.param_groups)
@@ -222,7 +244,14 @@ class _Bucket:
                     f"the state has no moments for a parameter of shape {list(parameter.shape)}; "
                     "load that of an AdamW for this model"
                 )
-        self._steps = max((int(own["step"]) for own in saved if own), default=0)
+        steps = {int(own["step"]) if own else 0 for own in saved}
+        self._steps = max(steps)
+        if len(steps) > 1:
+            warnings.warn(
+                f"synth: the parameters of a group have taken {min(steps)} to {max(steps)} steps, and all "
+                "go on from the latter; to keep their counts apart, give them groups of their own",
+                stacklevel=3,
+            )
         for name, moment in self.moments.items():
             whole = torch.zeros(self._starts[-1], dtype=torch.float32, device="cpu")
             for view, own in zip(self._split(whole), saved, strict=True):
@@ -235,6 +264,11 @@ class _Bucket:
         """Also after the caller has given a parameter other memory."""
         for parameter, view, _ in self._views:
             if parameter.data_ptr() != view.data_ptr():
+                if (parameter.device, parameter.dtype) != (view.device, view.dtype):
+                    raise InputError(
+                        f"a parameter has become {parameter.dtype} on {parameter.device}; "
+                        "make the optimiser after moving or converting the model"
+                    )
                 parameter.data = view.copy_(parameter)
 
     def _split(self, flat: torch.Tensor) -> list[torch.Tensor]:

@@ -13,6 +13,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -309,6 +310,43 @@ def sharded_adamw(rank):
     assert kept <= 1.1 * 2 * PARAMETERS / rank.ranks
 
 
+def sharded_adamw_with_care(rank):
+    """Ranks that start apart, a frozen layer, a scheduler, accumulation and PyTorch's checkpoints."""
+
+    def trained(kind, **options):
+        torch.manual_seed(rank.number)
+        model = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Linear(5, 2)).to(rank.device)
+        model[0].requires_grad_(False)
+        optimizer = kind(model.parameters(), **options)
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=8)
+        wrapped = model if options else DistributedDataParallel(model)
+        for step in range(3):
+            for part in range(2):
+                wrapped(rank.tensor([step, part, rank.number])).square().sum().backward()
+            optimizer.step()
+            scheduler.step()
+            model.zero_grad()
+            get_optimizer_state_dict(model, optimizer)
+        return model, optimizer
+
+    with rank.forced_world():
+        stock, _ = trained(torch.optim.AdamW)
+        model, optimizer = trained(ShardedAdamW, schedules=two_shot(rank.ranks))
+        found, state = copy.deepcopy(model.state_dict()), optimizer.state_dict()
+    torch.testing.assert_close(found, stock.state_dict())
+    state["state"][2]["step"] += 1
+    with pytest.warns(UserWarning, match="3 to 4 steps"):
+        optimizer.load_state_dict(state)
+    with pytest.raises(InputError, match="state_dict"):
+        copy.deepcopy(optimizer)
+    model.bfloat16()
+    with pytest.raises(InputError, match="after moving or converting"):
+        optimizer.step()
+    model.requires_grad_(True)
+    with pytest.raises(InputError, match="requires_grad has changed"):
+        optimizer.step()
+
+
 def adasum(rank, groups=((0, 1, 2, 3), (0, 1, 3), (1, 2))):
     def gradient(number):
         torch.manual_seed(0)
@@ -406,6 +444,7 @@ ANYWHERE = {
 ON_THE_HOST = {
     check.__name__: check
     for check in (
+        sharded_adamw_with_care,
         left_alone,
         fsdp_left_to_the_library,
         topology_of_a_subgroup,
