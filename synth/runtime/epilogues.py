@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import lru_cache
 from numbers import Real
 from typing import Any, NamedTuple
@@ -40,6 +40,8 @@ class Epilogue:
     """
 
     def __init__(self, function: Callable[..., Any], /, **arguments: Any) -> None:
+        if not (callable(function) and isinstance(function, Hashable)):
+            raise InputError(f"an epilogue starts from a function, not from a {type(function).__name__}")
         self.function = function
         self.numbers = {name: float(each) for name, each in arguments.items() if isinstance(each, Real)}
         self.arrays = {name: each for name, each in arguments.items() if name not in self.numbers}
@@ -78,6 +80,10 @@ class Described(NamedTuple):
             for name, each in epilogue.arrays.items()
         )
         row = (1, *getattr(send, "shape", (0,)))[-1]
+        for name, each in epilogue.arrays.items():
+            # Among as many rows as columns, its length alone would pass for that of a row.
+            if row > 1 and getattr(each, "shape", ())[-2:] == (row, 1):
+                raise InputError(f"{name} is a column; give it the shape of the sum, or of one of its rows")
         return cls(epilogue.function, arrays, tuple(epilogue.numbers.items()), row)
 
     def code(self, source: Buffer) -> EpilogueCode:
@@ -118,6 +124,9 @@ class Described(NamedTuple):
             is_recv = buffer == target and not (is_shard or code.trace.has_mean or name in code.trace.written)
             if buffer.overlaps(source) or (buffer.overlaps(target) and not is_recv):
                 raise InputError(f"{name} overlaps send or recv; give the epilogue an array of its own")
+            for other, theirs, _ in self.arrays if name in code.trace.written else ():
+                if other != name and buffer.overlaps(theirs):
+                    raise InputError(f"the epilogue changes {name}, which overlaps {other}; pass a copy")
             if is_shard and buffer.length != lengths.sum():
                 raise InputError(
                     f"the shard {name} has {buffer.length} elements, but this rank owns {lengths.sum()}; "

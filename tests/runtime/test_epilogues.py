@@ -8,6 +8,7 @@ import pytest
 import synth
 from synth.errors import InputError
 from synth.runtime import Communicator, Epilogue, Shard, add_rms_norm, run_threads
+from synth.runtime.bootstrap.group import CommunicationError
 from synth.runtime.buffers import DTYPES
 from synth.schedule.sets import ScheduleSet
 from tests.runtime.computing import check_elementwise, check_rms_norm, mask_of, narrow
@@ -84,6 +85,13 @@ DATA = np.zeros((2, 8), np.float32)
         (add_rms_norm(DATA.copy(), np.zeros(7, np.float32)), "weight has 7 elements"),
         (add_rms_norm(DATA.copy(), np.zeros(8)), "weight has elements of float64"),
         (add_rms_norm(DATA, np.zeros(8, np.float32)), "residual overlaps"),
+        (Epilogue(lambda total: (total > 0) + (total > 1)), "not comparisons alone"),
+        (Epilogue(lambda total: -(total > 0)), "not comparisons alone"),
+        (Epilogue(lambda total: np.multiply(mask := total > 0, 2.0, out=mask)), "cannot hold numbers"),
+        (Epilogue(lambda total: np.where(total > 0)), "a condition and two values"),
+        (Epilogue(lambda total: np.sqrt(m := total.mean(-1, keepdims=True), out=m)), "changed in place"),
+        (add_rms_norm(SPARE := DATA.copy(), SPARE[0]), "changes residual, which overlaps weight"),
+        (Epilogue(lambda total, scale: total * scale, scale=np.ones((8, 1), np.float32)), "is a column"),
         (add_rms_norm([1], 1), "residual: a list is not an array"),
         (Epilogue(lambda total, state: state, state=Shard(DATA[0].copy())), "but this rank owns 16"),
     ],
@@ -91,3 +99,27 @@ DATA = np.zeros((2, 8), np.float32)
 def test_a_wrong_epilogue_is_refused_before_anything_is_sent(epilogue, complaint):
     with pytest.raises(InputError, match=complaint):
         on_all_ranks(one_shot(1), lambda communicator: communicator.allreduce(DATA, epilogue=epilogue))
+
+
+def test_comparisons_and_what_is_made_from_a_row_work_as_in_numpy():
+    def function(total, bias, mask):
+        shifted = 2 * bias
+        shifted += total
+        mask[...] = (total > 2) * (total < 9)
+        return (total > 0) * 1.0 + (total > 4) + shifted
+
+    data, bias = np.arange(16, dtype=np.float32).reshape(2, 8), np.arange(8, dtype=np.float32)
+    found, mask = np.zeros((2, 2, 8), np.float32)
+    epilogue = Epilogue(function, bias=bias, mask=mask)
+    on_all_ranks(one_shot(1), lambda communicator: communicator.allreduce(data, found, epilogue=epilogue))
+    assert (found == np.digitize(data, [1, 5]) + 2 * bias + data).all()
+    assert np.flatnonzero(mask).tolist() == [3, 4, 5, 6, 7, 8]
+
+
+def test_ranks_with_different_rows_are_told():
+    def work(communicator):
+        data = np.ones((2 << communicator.rank, 8 >> communicator.rank), np.float32)
+        communicator.allreduce(data, epilogue=add_rms_norm(data.copy(), data[0].copy()))
+
+    with pytest.raises(CommunicationError, match="rows of 16 bytes"):
+        on_all_ranks(one_shot(2), work)

@@ -68,6 +68,14 @@ class Call(NamedTuple):
     arguments: Arguments | None = None
 
     @property
+    def work(self) -> str:
+        """The operator and any epilogue, in words that the ranks compare."""
+        if not self.arguments:
+            return self.op
+        line = self.shape.compute.line_bytes
+        return f"{self.op} and an epilogue" + f" on rows of {line} bytes" * bool(line)
+
+    @property
     def addresses(self) -> int:
         """The bits that are set in any array's address."""
         more = (array.address for array in (self.arguments.arrays if self.arguments else ()))

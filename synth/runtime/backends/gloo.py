@@ -99,7 +99,7 @@ class TorchBackend(HostBackend):
         if self._failure:
             raise CommunicationError(self._failure)
         collective = call.shape.flow.collective
-        label = f"{title(collective)}{how} ({call.size} bytes of {call.shape.dtype}, {call.op})"
+        label = f"{title(collective)}{how} ({call.size} bytes of {call.shape.dtype}, {call.work})"
         mine, *others = self._swap(label, peers, f"before step 0 of {collective.name}")
         for peer, theirs in zip(peers, others, strict=True):
             if theirs != mine:

@@ -127,7 +127,7 @@ class NumpyBackend(HostBackend):
 
     def transfer(self, sends: Parcels, receives: Parcels, call: Call, step: int) -> None:
         name = call.shape.flow.collective.name
-        label = name, call.size, call.shape.dtype, call.op + " and an epilogue" * bool(call.arguments), step
+        label = name, call.size, call.shape.dtype, call.work, step
         for peer, data in sends:
             self._group.post(peer, self._channel, (label, data.copy()))
         for peer, memory in receives:
@@ -156,9 +156,10 @@ def _finished(total: Array, position: int, call: Call) -> Array:
     parts = {}
     for (name, extent, _), array in zip(code.arrays, given.arrays, strict=True):
         whole = view(array.address, array.length * array.dtype.itemsize, array.dtype)
-        parts[name] = (
-            whole if extent is Extent.COLUMNS else whole[starts[extent] :][: len(total)].reshape(shape)
-        )
+        if extent is Extent.COLUMNS:  # in full, as what is made from it may be changed in place
+            parts[name] = np.broadcast_to(whole, total.reshape(shape).shape)
+        else:
+            parts[name] = whole[starts[extent] :][: len(total)].reshape(shape)
     wide = {name: part.astype(np.float32) for name, part in parts.items()}
     numbers = {name: np.float32(number) for name, number in given.numbers.items()}
     result = total.astype(np.float32).reshape(shape)

@@ -90,7 +90,7 @@ class MpiBackend(HostBackend):
 
 def _described(call: Call, stage: str) -> str:
     name, dtype = title(call.shape.flow.collective), _type_name(call.shape.dtype)
-    return f"{stage} {name} ({call.size} bytes of {dtype}, {call.op})"
+    return f"{stage} {name} ({call.size} bytes of {dtype}, {call.work})"
 
 
 _type_name = cache(str)  # NumPy takes microseconds to name a type

@@ -43,6 +43,7 @@ _OPERATIONS = {
         for name in ("sqrt", "exp", "log", "log1p", "expm1", "tanh", "floor", "ceil", "rint")
     },
 }
+_COMPARISONS = "less", "greater", "less_equal", "greater_equal", "equal", "not_equal"
 
 
 class Extent(Enum):
@@ -136,24 +137,41 @@ class _Body:
     def apply(self, operation: str, operands: tuple[Any, ...], into: _Symbol | None = None) -> _Symbol:
         if operation not in _OPERATIONS:
             raise TypeError(f"{operation} cannot run in a kernel")
+        if operation == "where" and len(operands) != 3:
+            raise TypeError("np.where needs a condition and two values")
+        # A kernel holds a truth as 1.0 or 0.0. To NumPy, True + True is True.
+        values = operands[operation == "where" :]
+        are_truths = all(isinstance(each, bool) or getattr(each, "is_truth", False) for each in values)
+        is_truth = operation in _COMPARISONS or are_truths
+        if are_truths and operation not in (*_COMPARISONS, "where", "multiply", "maximum", "minimum"):
+            raise TypeError(f"{operation} takes numbers, not comparisons alone; multiply one by 1.0")
+        if into is not None and into.is_truth and not is_truth:
+            raise TypeError("a comparison's result cannot hold numbers")
+        if into is not None and into.is_per_row:
+            raise TypeError("what comes from a mean cannot be changed in place; write x = x + y")
         expression = _OPERATIONS[operation].format(*map(self.name_of, operands))
         if into is not None and not into.is_number:  # as in Python, `number += 1` makes a new one
             self.written.add(into.name)
             self.statements.append(f"{into.name} = {expression};")
             return into
         if all(getattr(each, "is_number", True) for each in operands):
-            return self.scalar(expression)
-        self.statements.append(f"float value{len(self.statements)} = {expression};")
-        return _Symbol(self, f"value{len(self.statements) - 1}")
+            is_per_row = any(getattr(each, "is_per_row", False) for each in operands)
+            result = self.scalar(expression, is_per_row=is_per_row)
+        else:
+            result = _Symbol(self, f"value{len(self.statements)}")
+            self.statements.append(f"float {result.name} = {expression};")
+        result.is_truth = is_truth
+        return result
 
-    def scalar(self, expression: str) -> _Symbol:
+    def scalar(self, expression: str, *, is_per_row: bool) -> _Symbol:
         self.scalars.append(f"scalar[{len(self.scalars)}] = {expression};")
-        return _Symbol(self, f"scalar[{len(self.scalars) - 1}]", is_number=True)
+        return _Symbol(self, f"scalar[{len(self.scalars) - 1}]", is_number=True, is_per_row=is_per_row)
 
 
 class _Symbol(np.lib.mixins.NDArrayOperatorsMixin):
-    def __init__(self, body: _Body, name: str, *, is_number: bool = False) -> None:
-        self.body, self.name, self.is_number = body, name, is_number
+    def __init__(self, body: _Body, name: str, *, is_number: bool = False, is_per_row: bool = False) -> None:
+        self.body, self.name, self.is_truth = body, name, False
+        self.is_number, self.is_per_row = is_number, is_per_row
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, out: Any = (None,)) -> Any:
         return self.body.apply(ufunc.__name__ if method == "__call__" else method, operands, out[0])
@@ -166,13 +184,14 @@ class _Symbol(np.lib.mixins.NDArrayOperatorsMixin):
     def __setitem__(self, where: Any, value: Any) -> None:
         if self.is_number or where not in (Ellipsis, slice(None)):
             raise TypeError("only a whole array can be assigned to")
-        self.body.apply("positive", (value,), self)
+        is_truth = isinstance(value, bool) or getattr(value, "is_truth", False)
+        self.body.apply("positive", (value * 1.0 if is_truth else value,), self)
 
     def __bool__(self) -> NoReturn:
         raise TypeError("`if` cannot look at its arguments, but np.where can")
 
     def mean(self, axis: int | None = None, *, keepdims: bool = False) -> _Symbol:
-        if self.body.averaged or (axis, keepdims) != (-1, True):
+        if self.body.averaged or self.is_number or (axis, keepdims) != (-1, True):
             raise TypeError("that mean cannot run in a kernel")
         self.body.averaged = f"{' '.join(self.body.statements)} return {self.name};"
-        return self.body.scalar("mean")
+        return self.body.scalar("mean", is_per_row=True)
