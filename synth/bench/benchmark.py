@@ -144,6 +144,7 @@ class Benchmark:
             schedules.collective,
             kind="emulated" if self.emulation else "measured",
             label=environment.label,
+            notes=[schedules.rounding] * bool(schedules.wire),
             backend=environment.backend,
             native=environment.native,
             hardware=environment.hardware,

@@ -21,7 +21,8 @@ def modelled_run(schedules: ScheduleSet) -> Run:
         kind="modelled",
         label=f"Modelled with {overheads_text(schedules.topology)}: nothing was run or measured.",
         notes=["A clock or an interrupt ended the search, so solving again may give other figures."]
-        * ("cut_short" in schedules.settings),
+        * ("cut_short" in schedules.settings)
+        + [schedules.rounding] * bool(schedules.wire),
         results=modelled_rows(schedules, [Measurement(size=size) for size in modelled_sizes(schedules)]),
     )
 

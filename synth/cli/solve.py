@@ -210,11 +210,9 @@ def _summary(solved: ScheduleSet, nccl: NcclPrediction | None) -> dict[str, Any]
 
 
 def _narrow_sizes(solved: ScheduleSet, wire: str) -> str:
-    if not (kind := solved.wire):
+    if not solved.wire:
         return f"Wires of {wire} would gain nothing at these sizes, so nothing is rounded."
-    start = next(start for start, each in zip(solved.starts, solved.schedules, strict=True) if each.wire)
-    sizes = f" from {format_size(start)} on" * bool(start)
-    return f"Sums of {kind.data} are rounded to {kind.format}{sizes}. The baselines and NCCL do not round."
+    return f"{solved.rounding} The baselines and NCCL do not round."
 
 
 def _sketch_figures(solved: ScheduleSet) -> dict[str, Any]:

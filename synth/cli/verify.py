@@ -42,11 +42,17 @@ def verify(
         return
     collective, count = found.collective, len(found.schedules)
     if as_json:
-        print_json(
-            {"valid": True, "collective": collective.name, "ranks": collective.ranks, "schedules": count}
-        )
+        verdict = {
+            "valid": True,
+            "collective": collective.name,
+            "ranks": collective.ranks,
+            "schedules": count,
+        }
+        print_json(verdict | ({"rounds_to": found.wire.format} if found.wire else {}))
     else:
         print(f"{file} is valid: {counted(count, 'schedule')} for {heading(found.topology, collective)}")
+        if found.wire:
+            print(found.rounding)
 
 
 def _print_xml(file: str, checked: Checked, target: str | None, as_json: bool) -> None:

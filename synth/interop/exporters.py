@@ -11,6 +11,7 @@ import inspect
 import io
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from operator import not_
@@ -44,6 +45,7 @@ class Exporter(NamedTuple):
     flags: tuple[Flag, ...] = ()
     summary: str | None = None  # module:function
     takes_folder: bool = False
+    has_wires: bool = False
 
 
 _MSCCL_FLAGS = (
@@ -80,7 +82,7 @@ EXPORTERS = {
     "msccl": Exporter(
         "synth.interop.msccl.export.files", _MSCCL_FLAGS, "synth.interop.msccl.export.summary:summary", True
     ),
-    "trace": Exporter("synth.interop.trace"),
+    "trace": Exporter("synth.interop.trace", has_wires=True),
     "nccl-graph": Exporter(
         "synth.interop.nccl_graph", _GRAPH_FLAGS, "synth.interop.nccl_graph:summary", True
     ),
@@ -125,5 +127,11 @@ def export(
         raise InputError(f"output: a {type(output).__name__} is neither a path nor a stream of bytes")
     chosen = None if size is None else positive_size("size", size)
     loaded = load_schedule(schedules) if isinstance(schedules, str | os.PathLike) else as_set(schedules)
+    warnings = []
+    if loaded.wire and not EXPORTERS[to].has_wires:
+        if chosen is None or loaded.pick(chosen).wire:
+            warnings.append(f"the {to} format has no narrow wires, so the export sends all bits")
+        loaded = replace(loaded, schedules=tuple(replace(each, wire=None) for each in loaded.schedules))
     exported: Exported = write(loaded, output, chosen, **options)
+    exported.warnings.extend(warnings)
     return exported

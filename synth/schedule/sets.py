@@ -12,7 +12,7 @@ from synth.errors import InputError
 from synth.schedule.table import Schedule
 from synth.schedule.wire import WIRES, WireKind
 from synth.topology.graph import Topology
-from synth.units import size_in_bytes
+from synth.units import format_size, size_in_bytes
 
 Tree: TypeAlias = "int | tuple[Tree, ...]"
 """A rank's input, or the sum of several trees in one step, in the order of their lowest ranks."""
@@ -56,6 +56,17 @@ class ScheduleSet:
         """The narrowest that any of the schedules uses."""
         kinds = [WIRES[schedule.wire.name] for schedule in self.schedules if schedule.wire]
         return min(kinds, key=lambda kind: kind.ratio, default=None)
+
+    @property
+    def rounding(self) -> str:
+        """A sentence on what the narrow wires do to results, or nothing."""
+        if not (wire := self.wire):
+            return ""
+        types = " and ".join(kind.data for kind in WIRES.values() if kind.format == wire.format)
+        start = next(start for start, each in zip(self.starts, self.schedules, strict=True) if each.wire)
+        return (
+            f"Sums of {types} are rounded to {wire.format}{f' from {format_size(start)} on' * bool(start)}."
+        )
 
     def least_sent(self, size: float) -> float:
         """The size for which limits and bounds hold: what is left if all sends are narrow."""

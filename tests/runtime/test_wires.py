@@ -1,10 +1,13 @@
 """Narrow wires on the host: their rounding, their error, and what the solver makes of them."""
 
+import io
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 import synth
+from synth.bench.modelled import modelled_run
 from synth.errors import InputError, InvalidScheduleError
 from synth.runtime import Communicator, run_threads
 from synth.runtime.buffers import DTYPES
@@ -133,3 +136,21 @@ def test_a_wire_that_cannot_serve_is_refused(collective, options, complaint):
 def test_the_verifier_refuses_a_wrong_wire(schedules):
     with pytest.raises(InvalidScheduleError, match="wire"):
         synth.verify(schedules)
+
+
+@pytest.mark.parametrize("to", ["table", "msccl"])
+def test_a_format_without_wires_says_so_and_models_all_bits(to):
+    exact, narrowed = (
+        synth.export(each, to, io.BytesIO(), size="64MiB")
+        for each in (two_shot(4), narrow(two_shot(4), "float8"))
+    )
+    assert narrowed.figures == exact.figures
+    assert narrowed.warnings == [f"the {to} format has no narrow wires, so the export sends all bits"]
+
+
+def test_a_set_names_every_type_that_it_rounds():
+    schedules = ScheduleSet((one_shot(3), narrow(one_shot(3), "bfloat16:float8")), (0, 1024))
+    assert schedules.rounding == "Sums of float32 and bfloat16 are rounded to float8 from 1 KiB on."
+    assert modelled_run(schedules).notes == [schedules.rounding]
+    inputs = np.full((3, 256), 17, FLOAT32)
+    assert (sums(schedules, inputs)[0] == 48).all()

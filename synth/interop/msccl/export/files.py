@@ -88,8 +88,6 @@ def write(
         output.write(files[0].text.encode())
     if schedules.invariant:
         warnings.append("MSCCL XML sums in its own order, so the export is not invariant")
-    if schedules.wire:
-        warnings.append("MSCCL XML has no narrow wires, so the export sends all bits")
     figures = {
         "target": target,
         "modelled": True,
