@@ -58,7 +58,7 @@ def add_rms_norm(residual: Any, weight: Any, eps: float = 1e-6) -> Epilogue:
 
 def _add_rms_norm(total: Any, residual: Any, weight: Any, eps: float) -> Any:
     residual += total
-    return residual * weight * (1 / np.sqrt(np.mean(residual * residual, axis=-1, keepdims=True) + eps))
+    return residual * weight * (np.mean(residual**2, axis=-1, keepdims=True) + eps) ** -0.5
 
 
 class Described(NamedTuple):

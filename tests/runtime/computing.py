@@ -57,7 +57,7 @@ def check_rms_norm(communicator, shape, dtype, *, in_place=False, upload=None):
 
 
 def _momentum(total, before, velocity, bias, rate):
-    velocity[...] = 0.5 * velocity + np.where(total > 0, total, np.abs(total) + bias)
+    velocity[...] = 0.5 * velocity + np.where(total > 0, total, (np.abs(total) ** 2) ** 0.5 + bias)
     return np.maximum(before - rate * velocity, -20)
 
 

@@ -43,6 +43,8 @@ _OPERATIONS = {
         for name in ("sqrt", "exp", "log", "log1p", "expm1", "tanh", "floor", "ceil", "rint")
     },
 }
+# Usual exponents need far fewer instructions than powf.
+_POWERS = {2: _OPERATIONS["square"], 0.5: "sqrtf({})", -0.5: "rsqrtf({})"}
 _COMPARISONS = "less", "greater", "less_equal", "greater_equal", "equal", "not_equal"
 
 
@@ -149,7 +151,10 @@ class _Body:
             raise TypeError("a comparison's result cannot hold numbers")
         if into is not None and into.is_per_row:
             raise TypeError("what comes from a mean cannot be changed in place; write x = x + y")
-        expression = _OPERATIONS[operation].format(*map(self.name_of, operands))
+        names, form = list(map(self.name_of, operands)), _OPERATIONS[operation]
+        if operation == "power" and not isinstance(operands[1], _Symbol):
+            form = _POWERS.get(operands[1], form)
+        expression = form.format(*names)
         if into is not None and not into.is_number:  # as in Python, `number += 1` makes a new one
             self.written.add(into.name)
             self.statements.append(f"{into.name} = {expression};")

@@ -7,6 +7,7 @@ Here all of that is constants, so that a small call is as fast as a kernel writt
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -79,11 +80,13 @@ class _Writer:
         lines += [f"tile.pace({written}, false);"] * bool(written)
         self._latest[chunk] = value
         # Sends come first, since a peer waits for them.
-        for memory, owner, offset, connection, *_ in sorted(targets, key=lambda port: port[1] == rank):
+        sent = [port for port in targets if port[0] != Storage.OUTPUT and port[1] != rank]
+        if sent:
+            peers, cells = _listed(port[1] for port in sent), _listed(self._cell[port[3]] for port in sent)
+            lines.append(f"tile.send({peers}, {cells}, {value});")
+        for memory, owner, offset, *_ in sorted(targets, key=lambda port: port[1] == rank):
             if memory == Storage.OUTPUT:
                 lines.append(f"tile.store({self._array(owner)}.output, {offset}, {value});")
-            elif owner != rank:
-                lines.append(f"tile.send({owner}, {self._cell[connection]}, {value});")
 
     def _receive(self, number: int, connections: list[int], lines: list[str]) -> dict[int, str]:
         """Adds the wait for those that come from other ranks, and returns their names."""
@@ -92,9 +95,8 @@ class _Writer:
         for start in range(0, len(awaited), _POLLED_AT_ONCE):
             polled, got = awaited[start : start + _POLLED_AT_ONCE], f"got{number}_{start}"
             sender = program.instructions.rank[program.connections.source[polled[0]]]
-            cells = ", ".join(map(str, self._cell[polled]))
             lines.append(f"Rows {got}[{len(polled)}];")
-            lines.append(f"if (!tile.receive({sender}, {{{cells}}}, {got})) return false;")
+            lines.append(f"if (!tile.receive({sender}, {_listed(self._cell[polled])}, {got})) return false;")
             names |= {connection: f"{got}[{place}]" for place, connection in enumerate(polled)}
         return names
 
@@ -110,6 +112,10 @@ class _Writer:
 
     def _array(self, owner: int) -> str:
         return "tile.warp.call" if owner == self._rank else f"tile.warp.call.peer[{owner}]"
+
+
+def _listed(numbers: Iterable[int]) -> str:
+    return f"{{{', '.join(map(str, numbers))}}}"
 
 
 def _switch(cases: list[str]) -> str:

@@ -24,6 +24,7 @@ unsigned __ballot_sync(unsigned, bool vote);
 bool __syncthreads_and(bool vote);
 u64 from_first_thread(u64 value);
 #define __any_sync(mask, vote) (__ballot_sync(mask, vote) != 0)
+#define __shfl_xor_sync(mask, value, apart) __shfl_sync(mask, value, threadIdx.x % 32 ^ apart)
 #define __syncwarp() __ballot_sync(0, 0)
 
 u64 load_relaxed(const u64* at), load_acquire(const u64* at);
@@ -46,6 +47,7 @@ i64 nanoseconds();
 #define __dmul_rn(a, b) ((double)(a) * (b))
 #define __ddiv_rn(a, b) ((a) / (b))
 #define __uint_as_float(bits) __builtin_bit_cast(float, (unsigned)(bits))
+#define rsqrtf(x) (1 / sqrtf(x))
 #define __clz __builtin_clz
 #define __float_as_uint(number) __builtin_bit_cast(unsigned, (float)(number))
 #define __nanosleep(time)

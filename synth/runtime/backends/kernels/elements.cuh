@@ -28,38 +28,46 @@ __device__ float average(float total, int n) { return divide(total, halved((floa
 __device__ double average(double total, int n) { return total / halved((double)n, 32 - __clz(n - 1)); }
 template <class T> __device__ T average(T total, int n) { return total / n; }
 
-// A format is stored as one type and combined as another.
+// A format is stored as one type and combined as another. A Word of elements is converted at once: taking halves
+// apart and putting them together costs more instructions than the sum.
 template <class T> struct Plain {
-  typedef T Stored;
-  typedef T Wide;
-  static __device__ T widen(T x) { return x; }
-  static __device__ T narrow(T x) { return x; }
+  typedef T Stored, Word, Wide;
+  static __device__ T widen(T x, int) { return x; }
+  static __device__ T narrow(const T* x) { return *x; }
 };
 
-struct Half {
+struct Pair {
   typedef unsigned short Stored;
+  typedef unsigned Word;
   typedef float Wide;
-  static __device__ float widen(Stored x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
-  static __device__ Stored narrow(float x) {
-    Stored y;
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x));
-    return y;
+};
+
+struct Half : Pair {
+  static __device__ float widen(Word pair, int place) {
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"((Stored)(pair >> 16 * place)));
+    return x;
+  }
+  static __device__ Word narrow(const float* x) {
+    Word pair;
+    asm("{ .reg .f16 low, high; cvt.rn.f16.f32 low, %1; cvt.rn.f16.f32 high, %2; mov.b32 %0, {low, high}; }" : "=r"(pair) : "f"(x[0]), "f"(x[1]));
+    return pair;
   }
 };
 
-struct BFloat {
-  typedef unsigned short Stored;
-  typedef float Wide;
-  static __device__ float widen(Stored x) { return __uint_as_float((unsigned)x << 16); }
-  static __device__ Stored narrow(float x) {
+struct BFloat : Pair {
+  static __device__ float widen(Word pair, int place) { return __uint_as_float(place ? pair & 0xffff0000 : pair << 16); }
+  static __device__ Word narrow(const float* x) {
+    Word pair = 0;
 #if __CUDA_ARCH__ >= 800
-    Stored y;
-    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x));
-    return y;
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(x[0]), "f"(x[1]));
 #else  // the same bits by hand: to nearest even, and one NaN
-    unsigned bits = __float_as_uint(x);
-    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    for (int place = 0; place < 2; place++) {
+      const unsigned bits = __float_as_uint(x[place]);
+      pair |= (x[place] != x[place] ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16) << 16 * place;
+    }
 #endif
+    return pair;
   }
 };
 
@@ -74,5 +82,3 @@ __device__ Wide apply(Wide a, Wide b) {
   if (OP == MAX) return less(b, a) || a != a ? a : b;
   return OP == PROD ? multiply(a, b) : add(a, b);
 }
-__device__ Wide operand_of(Stored x, int halvings) { return OP == AVG ? halved(Format::widen(x), halvings) : Format::widen(x); }
-__device__ Stored result_of(Wide total, int divisor) { return Format::narrow(OP == AVG && divisor ? average(total, divisor) : total); }

@@ -10,17 +10,17 @@ __device__ __forceinline__ float averaged(float total, Elements& array, const fl
 __device__ __forceinline__ float finished(float total, Elements& array, const float* number, float* scalar);
 
 // Every kernel adds a line up in the same order: a lane's elements, the lanes of a row, and then the rows.
-__device__ float sum_of_lanes(float x, int lane) {
+__device__ float sum_of_lanes(float x) {
 #pragma unroll
-  for (int apart = 16; apart; apart /= 2) x = add(x, __uint_as_float(__shfl_sync(ALL, __float_as_uint(x), lane ^ apart)));
+  for (int apart = 16; apart; apart /= 2) x = add(x, __uint_as_float(__shfl_xor_sync(ALL, __float_as_uint(x), apart)));
   return x;
 }
 // Lane l has added the sums of rows l, l + 32, and so on.
-__device__ float mean_of_line(float rows, int lane) { return multiply(sum_of_lanes(rows, lane), (float)sizeof(Stored) / (LINE_BYTES + !LINE_BYTES)); }
+__device__ float mean_of_line(float rows) { return multiply(sum_of_lanes(rows), (float)sizeof(Stored) / (LINE_BYTES + !LINE_BYTES)); }
 
 // The lane's part of the epilogue's arrays, for the `bytes` at byte `at` of the sum.
 struct Operands {
-  union Part { Vector vector[2]; Stored stored[PER_VECTOR]; float wide[PER_VECTOR]; } part[ARRAYS + 1];
+  union Part { Vector vector[2]; float wide[PER_VECTOR]; } part[ARRAYS + 1];
   i64 at, in_shard;
   int bytes;
 
@@ -50,40 +50,42 @@ struct Operands {
   __device__ __forceinline__ void elements(int i, Elements& element) const {
 #pragma unroll
     for (int array = 0; array < ARRAYS; array++)
-      element[array] = IS_FLOAT32 >> array & 1 ? part[array].wide[i] : Format::widen(part[array].stored[i]);
+      element[array] = IS_FLOAT32 >> array & 1 ? part[array].wide[i] : part[array].vector[0].wide(i);
   }
 
   // The whole warp calls it: what this row adds to its line's mean.
-  __device__ __forceinline__ float sum(const Arguments& given, const Vector& total, int lane) const {
+  __device__ __forceinline__ float sum(const Arguments& given, const Vector& total) const {
     float mine = 0, scalar[SCALARS + 1];
     find_scalars(0, given.number, scalar);
 #pragma unroll
     for (int i = 0; i < PER_VECTOR; i++) {
       Elements element;
       elements(i, element);
-      if (i * (int)sizeof(Stored) < bytes) mine = add(mine, averaged(Format::widen(total.element[i]), element, given.number, scalar));
+      if (i * (int)sizeof(Stored) < bytes) mine = add(mine, averaged(total.wide(i), element, given.number, scalar));
     }
-    return sum_of_lanes(mine, lane);
+    return sum_of_lanes(mine);
   }
 
   template <bool IS_ALIGNED> __device__ __forceinline__ void finish(const Arguments& given, Vector& total, float* scalar) {
+    float result[PER_VECTOR], changed[ARRAYS + 1][PER_VECTOR];
 #pragma unroll
     for (int i = 0; i < PER_VECTOR; i++) {
       Elements element;
       elements(i, element);
-      total.element[i] = Format::narrow(finished(Format::widen(total.element[i]), element, given.number, scalar));
+      result[i] = finished(total.wide(i), element, given.number, scalar);
 #pragma unroll
-      for (int array = 0; array < ARRAYS; array++)
-        if (IS_FLOAT32 >> array & 1) part[array].wide[i] = element[array];
-        else part[array].stored[i] = Format::narrow(element[array]);
+      for (int array = 0; array < ARRAYS; array++) (IS_FLOAT32 >> array & 1 ? part[array].wide : changed[array])[i] = element[array];
     }
+    total = narrowed(result);
 #pragma unroll
-    for (int array = 0; array < ARRAYS; array++)
+    for (int array = 0; array < ARRAYS; array++) {
+      if (!(IS_FLOAT32 >> array & 1)) part[array].vector[0] = narrowed(changed[array]);
 #pragma unroll
       for (int half = 0; half < width(array) && IS_WRITTEN >> array & 1 && bytes; half++) {
         char* to = address(given, array) + 16 * half;
         if (IS_ALIGNED) store_data(to, part[array].vector[half].bits, true);
         else store_some(to, bytes * width(array) - 16 * half, part[array].vector[half]);
       }
+    }
   }
 };

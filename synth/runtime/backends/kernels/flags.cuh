@@ -164,6 +164,7 @@ struct Warp {
   // For a spare warp of a small call: let the next kernel's launch begin. On a shared GPU that must not take the
   // room of a rank that is still to come, so only once all have begun.
   __device__ void usher() const {
+#pragma unroll 1
     for (int turn = 0; turn < 64; turn++)
       if (!__any_sync(ALL, lane < RANKS && lead(load_relaxed(call.mine->begun + lane), begun) < 0)) return admit_next_kernel();
   }

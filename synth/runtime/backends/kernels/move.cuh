@@ -28,7 +28,7 @@ template <int R, class Ports> __device__ __forceinline__ void gather(const Ports
 #pragma unroll
     for (int row = 0; row < R; row++) {
 #if WIRE
-      if (location.form) vector[row] = unpack(location.form == PACKED ? packed[row] : pack(vector[row], lane));
+      if (location.form) vector[row] = unpack(location.form == PACKED ? packed[row] : pack(vector[row]));
 #endif
       total[row].take(vector[row], port == 0, location.halvings);
     }
@@ -47,8 +47,8 @@ template <int R, class Ports> __device__ __forceinline__ void scatter(const Port
       const int start = from + row * ROW_BYTES, at = start + lane * 16;
       if (!location.at || start >= end) continue;
 #if WIRE
-      if (location.form == PACKED) store_packed(location.at + start / ROW_BYTES * PACKED_BYTES, lane, pack(vector[row], lane));
-      if (location.form == ROUNDED) vector[row] = unpack(pack(vector[row], lane));
+      if (location.form == PACKED) store_packed(location.at + start / ROW_BYTES * PACKED_BYTES, lane, pack(vector[row]));
+      if (location.form == ROUNDED) vector[row] = unpack(pack(vector[row]));
 #endif
       if (location.form != PACKED && at < end) store_some(location.at + at, end - at, vector[row]);
     }
@@ -71,12 +71,12 @@ __device__ __forceinline__ void finish_line(const Ports& ports, int first, int e
 #pragma unroll
     for (int row = 0; row < R; row++) {
       if (operands[row].bytes) store_some(output + operands[row].at, operands[row].bytes, vector[row]);
-      const float sum = operands[row].sum(given, vector[row], lane);
+      const float sum = operands[row].sum(given, vector[row]);
       if (((from - first) / ROW_BYTES + row) % 32 == lane) rows = add(rows, sum);
     }
   }
   float scalar[SCALARS + 1];
-  find_scalars(HAS_MEAN ? mean_of_line(rows, lane) : 0, given.number, scalar);
+  find_scalars(HAS_MEAN ? mean_of_line(rows) : 0, given.number, scalar);
 #pragma unroll 1
   for (int from = first; from < end; from += R * ROW_BYTES) {
     const int at = from + lane * 16;

@@ -56,29 +56,34 @@ struct Tile {
     }
   }
 
-  __device__ __forceinline__ void send(int peer, int cell, const Rows& rows) const {
-    char* to = warp.call.peer[peer].shared + warp.words() + cells + cell * 2 * ROW_BYTES;
+  template <int N> __device__ __forceinline__ void send(const int (&peer)[N], const int (&cell)[N], const Rows& rows) const {
+    if (left <= 0) return;
     const uint4 bits = rows.row[0].bits;
     const u64 tag = (u64)warp.tag() << 32;
-    if (left > 0) store_pair(to, tag | bits.x, tag | bits.y), store_pair(to + ROW_BYTES, tag | bits.z, tag | bits.w);
+#pragma unroll
+    for (int i = 0; i < N; i++) {
+      char* to = warp.call.peer[peer[i]].shared + warp.words() + cells + cell[i] * 2 * ROW_BYTES;
+      store_pair(to, tag | bits.x, tag | bits.y), store_pair(to + ROW_BYTES, tag | bits.z, tag | bits.w);
+    }
   }
-  // Waits for N cells at once. Returns false to give up.
+  // Waits for N cells at once. Returns false to give up. A lane beyond the end takes whatever lies there.
   template <int N> __device__ __forceinline__ bool receive(int peer, const int (&cell)[N], Rows (&rows)[N]) const {
     const char* from = (char*)warp.call.mine + warp.words() + cells;
-    u64 word[N][4] = {};
-    for (Spin spin; left > 0;) {
-      unsigned lacking = 0;
+    u64 word[N][4];
+    unsigned lacking;
+    Spin spin;
+    do {
+      lacking = 0;
 #pragma unroll
       for (int i = 0; i < 2 * N; i++)
         load_pair(from + (2 * cell[i / 2] + i % 2) * ROW_BYTES, word[i / 2][i % 2 * 2], word[i / 2][i % 2 * 2 + 1]);
 #pragma unroll
       for (int i = 0; i < 4 * N; i++) lacking |= word[i / 4][i % 4] >> 32 ^ warp.tag();
-      if (!lacking) break;
-      if (!warp.is_patient(spin, peer)) return false;
-    }
+      if (left <= 0) lacking = 0;
+    } while (lacking && warp.is_patient(spin, peer));
 #pragma unroll
     for (int i = 0; i < N; i++) rows[i].row[0].bits = make_uint4(word[i][0], word[i][1], word[i][2], word[i][3]);
-    return true;
+    return !lacking;
   }
 
 #if EPILOGUE
@@ -94,25 +99,25 @@ struct Tile {
 
   // The warps of a team tell each other their rows' sums in tagged words. None gets more than a line ahead.
   __device__ __forceinline__ bool find_mean(const Epilogue& fetched, const Rows& rows, float& mean) const {
-    const unsigned PARTS = HAS_MEAN ? LINE_BYTES / ROW_BYTES : 1, tag = warp.number() << SIGNATURE_BITS | 1 + turn % 0xffff;
+    const unsigned PARTS = HAS_MEAN ? LINE_BYTES / ROW_BYTES : 1, tag = warp.number() << SIGNATURE_BITS | 1 + turn % 4;
     u64* word = (u64*)((char*)warp.call.mine + warp.words() + WORD_BYTES / 2) + (2 * team + turn % 2) * PARTS;
 #pragma unroll
     for (int row = 0; row < ROWS; row++) {
-      const float sum = fetched.row[row].sum(warp.call.given, rows.row[row], warp.lane);
+      const float sum = fetched.row[row].sum(warp.call.given, rows.row[row]);
       if (warp.lane == 0) store_relaxed(word + (u64)at / ROW_BYTES % PARTS + row, (u64)tag << 32 | __float_as_uint(sum));
     }
     float sums = 0;
 #pragma unroll
     for (unsigned first = 0; first < PARTS; first += 32) {
-      u64 seen = (u64)tag << 32;
+      u64 seen;
       for (Spin spin;;) {
-        if (first + warp.lane < PARTS) seen = load_relaxed(word + first + warp.lane);
+        seen = load_relaxed(word + min(first + warp.lane, PARTS - 1));
         if (!__any_sync(ALL, seen >> 32 != tag)) break;
         if (__any_sync(ALL, !warp.is_patient(spin, warp.call.rank))) return false;
       }
-      sums = add(sums, __uint_as_float(seen));
+      if (first + warp.lane < PARTS) sums = add(sums, __uint_as_float(seen));
     }
-    mean = mean_of_line(sums, warp.lane);
+    mean = mean_of_line(sums);
     return true;
   }
 

@@ -1,12 +1,22 @@
 // What all kernels do with data: find a piece of it, and load, combine and store 16 bytes in each lane.
 
 const unsigned ALL = 0xffffffff;
-const int PER_VECTOR = 16 / sizeof(Stored), ROW_BYTES = 512;
+const int PER_VECTOR = 16 / sizeof(Stored), PER_WORD = sizeof(Format::Word) / sizeof(Stored), ROW_BYTES = 512;
 
 union Vector {
   uint4 bits;
   Stored element[PER_VECTOR];
+  Format::Word word[PER_VECTOR / PER_WORD];
+
+  __device__ Wide wide(int i) const { return Format::widen(word[i / PER_WORD], i % PER_WORD); }
 };
+
+__device__ Vector narrowed(const Wide (&element)[PER_VECTOR]) {
+  Vector vector;
+#pragma unroll
+  for (int i = 0; i < PER_VECTOR; i += PER_WORD) vector.word[i / PER_WORD] = Format::narrow(element + i);
+  return vector;
+}
 
 // What the caller gives to an epilogue. A shard holds the `owned` ranges of the sum end to end.
 struct Arguments {
@@ -51,14 +61,14 @@ struct Total {
   __device__ void take(const Vector& vector, bool is_first, int halvings) {
 #pragma unroll
     for (int i = 0; i < PER_VECTOR; i++) {
-      const Wide operand = operand_of(vector.element[i], halvings);
+      const Wide operand = OP == AVG ? halved(vector.wide(i), halvings) : vector.wide(i);
       element[i] = is_first ? operand : apply(element[i], operand);
     }
   }
   __device__ Vector result(int divisor) const {
-    Vector vector;
+    Wide result[PER_VECTOR];
 #pragma unroll
-    for (int i = 0; i < PER_VECTOR; i++) vector.element[i] = result_of(element[i], divisor);
-    return vector;
+    for (int i = 0; i < PER_VECTOR; i++) result[i] = OP == AVG && divisor ? average(element[i], divisor) : element[i];
+    return narrowed(result);
   }
 };

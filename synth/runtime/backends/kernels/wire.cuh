@@ -19,35 +19,37 @@ __device__ float from_float8(unsigned code) {
   return multiply(__uint_as_float(code >> 7 << 31 | (code & 127) << 20), half_to_the(-120));
 }
 
-__device__ Packed pack(const Vector& vector, int lane) {
+__device__ Packed pack(const Vector& vector) {
   Packed packed = {};
   if (WIRE == BFLOAT16) {
 #pragma unroll
-    for (int i = 0; i < PER_VECTOR; i++) packed.word[i / 2 % 2] |= BFloat::narrow(Format::widen(vector.element[i])) << i % 2 * 16;
+    for (int i = 0; i < 2; i++) {
+      const float pair[] = {vector.wide(2 * i), vector.wide(2 * i + 1)};
+      packed.word[i] = BFloat::narrow(pair);
+    }
     return packed;
   }
   unsigned largest = 0;
 #pragma unroll
-  for (int i = 0; i < PER_VECTOR; i++) largest = max(largest, __float_as_uint(Format::widen(vector.element[i])) & 0x7fffffff);
+  for (int i = 0; i < PER_VECTOR; i++) largest = max(largest, __float_as_uint(vector.wide(i)) & 0x7fffffff);
 #pragma unroll
-  for (int apart = 16; apart; apart /= 2) largest = max(largest, (unsigned)__shfl_sync(ALL, largest, lane ^ apart));
+  for (int apart = 16; apart; apart /= 2) largest = max(largest, (unsigned)__shfl_xor_sync(ALL, largest, apart));
   // The least power of two that brings the row within 448, which is 1.75 * 2^8.
   const int exponent = max((int)((largest + 0x1fffff) >> 23) - 135, -117);
   packed.scale = largest < 0x7f800000 ? __float_as_uint(half_to_the(-exponent)) : ~0u;
 #pragma unroll
   for (int i = 0; i < PER_VECTOR; i++)
-    packed.word[i / 4 % 2] |= (to_float8(multiply(Format::widen(vector.element[i]), half_to_the(exponent))) & 255) << i % 4 * 8;
+    packed.word[i / 4 % 2] |= (to_float8(multiply(vector.wide(i), half_to_the(exponent))) & 255) << i % 4 * 8;
   return packed;
 }
 
 __device__ Vector unpack(const Packed& packed) {
-  Vector vector;
+  float element[PER_VECTOR];
 #pragma unroll
   for (int i = 0; i < PER_VECTOR; i++)
-    vector.element[i] = Format::narrow(
-        WIRE == BFLOAT16 ? BFloat::widen(packed.word[i / 2 % 2] >> i % 2 * 16)
-                         : multiply(from_float8(packed.word[i / 4 % 2] >> i % 4 * 8 & 255), __uint_as_float(packed.scale)));
-  return vector;
+    element[i] = WIRE == BFLOAT16 ? BFloat::widen(packed.word[i / 2 % 2], i % 2)
+                                  : multiply(from_float8(packed.word[i / 4 % 2] >> i % 4 * 8 & 255), __uint_as_float(packed.scale));
+  return narrowed(element);
 }
 
 __device__ Packed load_packed(const char* row, int lane) {
