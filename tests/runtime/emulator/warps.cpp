@@ -7,6 +7,7 @@
 #include <sched.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <array>
 #include <chrono>
 #include <cstdlib>
@@ -28,7 +29,8 @@ struct Clock : std::array<unsigned, 2 * WARPS> {
 struct Meeting { u64 arrivals, offered[2][32 * WARPS_PER_RANK]; };
 struct Actor { Meeting meeting; int number; Clock clock; };
 struct Block { Meeting meeting; Clock clock[2]; unsigned threads; };
-struct Thread { ucontext_t context; Place place; Actor* warp; Block* block; u64 in_warp, in_block; bool done; };
+typedef void* Paused[5];
+struct Thread { ucontext_t start; Paused paused; Place place; Actor* warp; Block* block; u64 in_warp, in_block; bool done; };
 struct History { int writer; unsigned written; Clock read; };
 
 std::mutex memory;
@@ -37,16 +39,22 @@ std::unordered_map<const u64*, Clock> released;  // per flag
 Clock between_kernels[MOST_RANKS];
 extern "C" { long races; }
 
-thread_local ucontext_t scheduler;
+thread_local Paused scheduler;
 thread_local Thread* running;
 thread_local Clock at_launch;
 const Place& place() { return running->place; }
+
+// swapcontext would make a system call each time, so a context only starts a thread.
+__attribute__((noipa)) void resume(Paused paused) { paused[0] ? __builtin_longjmp(paused, 1) : (void)setcontext(&running->start); }
+__attribute__((noipa)) void hand_over(Paused from, Paused to) {
+  if (!__builtin_setjmp(from)) resume(to);
+}
 
 const u64* meet(Meeting& meeting, u64& met, unsigned members, unsigned member, u64 value) {
   u64* offered = meeting.offered[++met % 2];
   offered[member] = value;
   meeting.arrivals++;
-  while (meeting.arrivals < members * met) swapcontext(&running->context, &scheduler);
+  while (meeting.arrivals < members * met) hand_over(running->paused, scheduler);
   return offered;
 }
 const u64* meet_warp(u64 value) { return meet(running->warp->meeting, running->in_warp, 32, threadIdx.x % 32, value); }
@@ -98,7 +106,7 @@ void* touch(const void* at, int bytes, bool writes) {
 
 // Any of these loads may be a spin, so the other threads get their turn.
 u64 load_relaxed(const u64* at) {
-  swapcontext(&running->context, &scheduler);
+  hand_over(running->paused, scheduler);
   return check_alignment(at, 8), __atomic_load_n(at, __ATOMIC_SEQ_CST);
 }
 u64 load_acquire(const u64* at) {
@@ -159,14 +167,13 @@ extern "C" void launch(void (*kernel)(const void*), int rank, unsigned grid, uns
     Thread& thread = threads[number];
     thread.place = {{number % per_block}, {number / per_block}, {grid}, {per_block}};
     thread.warp = &warps[number / 32], thread.block = &blocks[number / per_block];
-    getcontext(&thread.context);
-    thread.context.uc_stack.ss_sp = &stacks[number * STACK], thread.context.uc_stack.ss_size = STACK;
-    thread.context.uc_link = &scheduler;
-    makecontext(&thread.context, [] { entry(argument), running->done = true; }, 0);
+    getcontext(&thread.start);
+    thread.start.uc_stack.ss_sp = &stacks[number * STACK], thread.start.uc_stack.ss_size = STACK;
+    makecontext(&thread.start, [] { entry(argument), running->done = true, resume(scheduler); }, 0);
   }
   for (size_t left = count, round = 1; left; round++) {
     for (Thread& thread : threads)
-      if (!thread.done) running = &thread, swapcontext(&scheduler, &thread.context), left -= thread.done;
+      if (!thread.done) running = &thread, hand_over(scheduler, thread.paused), left -= thread.done;
     if (round % 16 == 0) sched_yield();
   }
   for (const Actor& warp : warps) between_kernels[rank].join(warp.clock);

@@ -1,16 +1,17 @@
 // Enough of CUDA, and all of system.cuh and clock.cuh, to run the fused kernel on a CPU. warps.cpp has the rest.
 // device.py rewrites the PTX of float32 arithmetic. Other PTX does nothing, so float16 does not work.
 
-#include <math.h>
-
-#include <algorithm>
-
 typedef long long i64;
 typedef unsigned long long u64;
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 struct Index { unsigned x; };
 struct Place { Index thread, block, grid, threads; };
-using std::max, std::min;
+
+// The standard headers would take longer to compile than a kernel.
+template <class T> T min(T a, T b) { return b < a ? b : a; }
+template <class T> T max(T a, T b) { return a < b ? b : a; }
+#define fabsf __builtin_fabsf
+#define sqrtf __builtin_sqrtf
 
 const Place& place();
 #define threadIdx place().thread
@@ -43,7 +44,7 @@ i64 nanoseconds();
 #define add_relaxed(at, value) __atomic_fetch_add(at, value, __ATOMIC_RELAXED)
 #define atomicExch(at, value) __atomic_exchange_n(at, value, __ATOMIC_RELAXED)
 #define make_uint4(x, y, z, w) uint4{unsigned(x), unsigned(y), unsigned(z), unsigned(w)}
-#define __double2ll_rn llrint
+#define __double2ll_rn __builtin_llrint
 #define __dmul_rn(a, b) ((double)(a) * (b))
 #define __ddiv_rn(a, b) ((a) / (b))
 #define __uint_as_float(bits) __builtin_bit_cast(float, (unsigned)(bits))
