@@ -4,6 +4,14 @@ import shlex
 import pytest
 
 from synth.cli import main
+from synth.solvers.search import request as solving
+
+
+@pytest.fixture(autouse=True)
+def counted_work(request, monkeypatch):
+    """A search does all the work that its time limit allots, however slow or busy this machine is."""
+    if not request.node.get_closest_marker("clock"):
+        monkeypatch.setattr(solving, "_searching_seconds", lambda *_: 300)
 
 
 @pytest.fixture

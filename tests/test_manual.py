@@ -14,7 +14,6 @@ from pathlib import Path
 import pytest
 
 import synth
-from synth.solvers.search import request
 from tests.topology.importers import machines
 from tests.topology.test_fabric import discovered
 
@@ -98,10 +97,9 @@ def test_the_examples_print_what_is_shown(page, command, capsys, tmp_path, monke
     (tmp_path / "docs").symlink_to(ROOT / "docs")
     for name, text in GIVEN.items():
         (tmp_path / name).write_text(text)
-    # A search then does its counted work on two cores, however busy or large this machine is.
+    # The manual shows what two cores find.
     solve = synth.solve
     monkeypatch.setattr(synth, "solve", lambda *given, **options: solve(*given, **options | {"jobs": 2}))
-    monkeypatch.setattr(request, "_searching_seconds", lambda *_: 300)
 
     for language, text in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
         if named := re.match(r"# (\S+\.\w+)\n", text):

@@ -67,7 +67,7 @@ def now():
 
 @pytest.fixture(autouse=True)
 def one_gpu(monkeypatch):
-    def in_threads(self, count, work, progress):
+    def in_threads(self, count, work, progress, variables):
         return run_threads(count, lambda group: work(group, len if group.rank else progress))[0]
 
     for name in "fused", "nccl":

@@ -65,6 +65,7 @@ def test_it_is_costed_on_the_topology_that_was_asked_for():
     assert solved.predictions[0].time == pytest.approx(11 * US, rel=1e-3)
 
 
+@pytest.mark.clock
 def test_an_endless_generator_ends_with_the_time():
     solved = synth.solve(
         switch(4), "broadcast", 8, method=lambda *given: itertools.repeat(fan(*given)), time_limit=0.3

@@ -120,5 +120,5 @@ def test_the_command_says_what_it_costs(command):
         "solve dgx1 reducescatter --gpus 0-2 --size 1MiB --invariant --time-limit 1"
     )
     assert not synth.solve(switch(2), "allgather", 1024, invariant=True).invariant
-    with pytest.raises(InputError, match="no sketch, method or target"):
+    with pytest.raises(InputError, match="no sketch, method, target or `one_owner`"):
         synth.solve("dgx1", "allreduce", invariant=True, method="ring")

@@ -171,6 +171,7 @@ def test_choosing_rails_stops_when_the_time_is_up():
     assert rails(quotient, Effort(deadline=0)).all()
 
 
+@pytest.mark.clock
 def test_a_time_limit_too_short_to_search_still_gives_a_schedule():
     solved = synth.solve(mesh(3, 4), "allreduce", 2**20, time_limit=1e-4)
     assert solved.settings["cut_short"] == "time limit"
