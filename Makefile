@@ -10,6 +10,7 @@ test: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/python -m compileall -q synth  # the tests start many processes, which may not cache it themselves
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 schedules: .venv/installed
