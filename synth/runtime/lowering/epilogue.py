@@ -137,20 +137,7 @@ class _Body:
         return f"__uint_as_float({np.float32(value).view(np.uint32)}u)"
 
     def apply(self, operation: str, operands: tuple[Any, ...], into: _Symbol | None = None) -> _Symbol:
-        if operation not in _OPERATIONS:
-            raise TypeError(f"{operation} cannot run in a kernel")
-        if operation == "where" and len(operands) != 3:
-            raise TypeError("np.where needs a condition and two values")
-        # A kernel holds a truth as 1.0 or 0.0. To NumPy, True + True is True.
-        values = operands[operation == "where" :]
-        are_truths = all(isinstance(each, bool) or getattr(each, "is_truth", False) for each in values)
-        is_truth = operation in _COMPARISONS or are_truths
-        if are_truths and operation not in (*_COMPARISONS, "where", "multiply", "maximum", "minimum"):
-            raise TypeError(f"{operation} takes numbers, not comparisons alone; multiply one by 1.0")
-        if into is not None and into.is_truth and not is_truth:
-            raise TypeError("a comparison's result cannot hold numbers")
-        if into is not None and into.is_per_row:
-            raise TypeError("what comes from a mean cannot be changed in place; write x = x + y")
+        _check(operation, operands, into)
         names, form = list(map(self.name_of, operands)), _OPERATIONS[operation]
         if operation == "power" and not isinstance(operands[1], _Symbol):
             form = _POWERS.get(operands[1], form)
@@ -165,7 +152,7 @@ class _Body:
         else:
             result = _Symbol(self, f"value{len(self.statements)}")
             self.statements.append(f"float {result.name} = {expression};")
-        result.is_truth = is_truth
+        result.is_truth = _gives_truth(operation, operands)
         return result
 
     def scalar(self, expression: str, *, is_per_row: bool) -> _Symbol:
@@ -189,8 +176,7 @@ class _Symbol(np.lib.mixins.NDArrayOperatorsMixin):
     def __setitem__(self, where: Any, value: Any) -> None:
         if self.is_number or where not in (Ellipsis, slice(None)):
             raise TypeError("only a whole array can be assigned to")
-        is_truth = isinstance(value, bool) or getattr(value, "is_truth", False)
-        self.body.apply("positive", (value * 1.0 if is_truth else value,), self)
+        self.body.apply("positive", (value * 1.0 if _is_truth(value) else value,), self)
 
     def __bool__(self) -> NoReturn:
         raise TypeError("`if` cannot look at its arguments, but np.where can")
@@ -200,3 +186,28 @@ class _Symbol(np.lib.mixins.NDArrayOperatorsMixin):
             raise TypeError("that mean cannot run in a kernel")
         self.body.averaged = f"{' '.join(self.body.statements)} return {self.name};"
         return self.body.scalar("mean", is_per_row=True)
+
+
+def _check(operation: str, operands: tuple[Any, ...], into: _Symbol | None) -> None:
+    """Refuses what a kernel cannot compute, or would compute otherwise than NumPy."""
+    if operation not in _OPERATIONS:
+        raise TypeError(f"{operation} cannot run in a kernel")
+    if operation == "where" and len(operands) != 3:
+        raise TypeError("np.where needs a condition and two values")
+    # A kernel holds a truth as 1.0 or 0.0. To NumPy, True + True is True.
+    is_truth = _gives_truth(operation, operands)
+    if is_truth and operation not in (*_COMPARISONS, "where", "multiply", "maximum", "minimum"):
+        raise TypeError(f"{operation} takes numbers, not comparisons alone; multiply one by 1.0")
+    if into is not None and into.is_truth and not is_truth:
+        raise TypeError("a comparison's result cannot hold numbers")
+    if into is not None and into.is_per_row:
+        raise TypeError("what comes from a mean cannot be changed in place; write x = x + y")
+
+
+def _gives_truth(operation: str, operands: tuple[Any, ...]) -> bool:
+    values = operands[1:] if operation == "where" else operands
+    return operation in _COMPARISONS or all(map(_is_truth, values))
+
+
+def _is_truth(value: Any) -> bool:
+    return isinstance(value, bool) or getattr(value, "is_truth", False)
