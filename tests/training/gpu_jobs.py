@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from synth.runtime import claim_gpu
 from synth.torch import attach, traffic
 from tests.runtime.schedules import two_shot
-from tests.training.checks import adasum
+from tests.training.optimizer_checks import adasum
 from tests.training.rank import Rank, transformer
 
 

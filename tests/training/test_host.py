@@ -20,8 +20,8 @@ import torch
 
 from synth.torch.adasum import _weights
 from synth.torch.settings import failures_end_the_process
-from tests.training.checks import by_the_paper
 from tests.training.host_ranks import JOBS
+from tests.training.optimizer_checks import by_the_paper
 from tests.training.rank import EXAMPLE
 
 ROOT = Path(__file__).parents[2]
