@@ -111,6 +111,7 @@ def test_a_set_serves_each_size_with_its_best_schedule():
         assert cost(solved.pick(size), size) <= 1.01 * min(cost(one, size) for one in solved.schedules)
 
 
+@pytest.mark.clock
 def test_the_same_seed_gives_the_same_file(tmp_path):
     for name in "ab":
         solved = synth.solve(cluster([2, 3], overhead=0.2 * US), "allgather", 2**21, seed=7, time_limit=20)
@@ -205,6 +206,7 @@ def test_an_alltoall_relays_around_a_slow_pair():
 
 
 @pytest.mark.parametrize("jobs", [1, 4])
+@pytest.mark.clock
 def test_the_same_jobs_give_the_same_file(jobs, tmp_path):
     for name in "ab":
         solved = synth.solve(mesh(2, 3), "broadcast", (2**28, 2**30), jobs=jobs, time_limit=15)
