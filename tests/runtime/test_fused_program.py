@@ -156,7 +156,7 @@ def ptx(folder, source):
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
 def test_the_kernels_compile_with_the_hosts_layout_and_hold_no_emulation(tmp_path):
     common, program = (
-        {"RANKS": 31, "HOSTED": 1, "NETWORK": 1, "DIRECT": 1, "OVERLAPS": 1, "USHER": 1},
+        {"RANKS": 31, "HOSTED": 1, "NETWORK": 1, "DIRECT": 1, "WRITES": 1, "OVERLAPS": 1, "USHER": 1},
         compiled(two_shot(3), BUFFERED),
     )
     sizes = {"Call": launch.CALL, "Task": TASK, "Port": PORT}

@@ -4,7 +4,7 @@ import itertools
 import os
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from unittest import mock
 
@@ -79,6 +79,17 @@ def calls(schedules, counts, kinds=("ordinary", "empty", "captured"), machines="
     return transports
 
 
+@contextmanager
+def mutated(old, new):
+    """Kernels with this change, which may well go wrong."""
+    compiled = launch.compiled
+    with (
+        mock.patch.object(launch, "compiled", lambda code: compiled(code.replace(old, new))),
+        suppress(AssertionError, CommunicationError),
+    ):
+        yield
+
+
 def results():
     calls([random_schedule(name, RANKS, 4, rotating=True) for name in NAMES], [LL, SIMPLE])
     calls([random_schedule("allreduce", RANKS, 11), chain("broadcast", RANKS, 2)], [ROUNDS])
@@ -122,6 +133,11 @@ def epilogues():
     run(random_schedule("allreduce", RANKS, 11), Communicator, [(ROUNDS,), (23, 602)], DTYPES["bfloat16"])
     assert device.races().value == 0
 
+    # A warp that takes leave of its peers before its last line is found out.
+    with mutated("left <= stride()", "!turn"):
+        run(one_shot(2), Captured, [(9, 384)])
+    assert device.races().value > 0
+
 
 def wires():
     def work(group, schedule, wire, machines):
@@ -141,19 +157,13 @@ def wires():
 def fences():
     """Without any one release or acquire, or the flags that end a direct call, there is a race."""
     weaker = {"load_acquire(": "load_relaxed(", "store_release(": "store_relaxed(", "warp.end(": "(void)("}
-    weaker |= {"store_after_loads(": "store_relaxed(", "if (call.writes)": "if (false)"}
+    weaker |= {"store_after_loads(": "store_relaxed(", "if (WRITES)": "if (false)"}
     kernels = source(["flags.cuh", "interpreter.cu", "unrolled.cu"]).splitlines()
     lines = [(line, line.replace(old, new)) for line in kernels for old, new in weaker.items() if old in line]
     assert len(lines) == 7
-    compiled = launch.compiled
     for line, weakened in [("", ""), *lines]:
         device.races().value = 0
-        with (
-            mock.patch.object(
-                launch, "compiled", lambda code, a=line, b=weakened: compiled(code.replace(a, b))
-            ),
-            suppress(AssertionError, CommunicationError),
-        ):
+        with mutated(line, weakened):
             calls([chain("reduce", RANKS), two_shot(RANKS)], [ROUNDS], ["captured"])
             calls([one_shot(RANKS)], [SIMPLE], ["captured"])
         assert (device.races().value > 0) == bool(line), line

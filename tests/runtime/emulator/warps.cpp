@@ -76,7 +76,7 @@ unsigned __ballot_sync(unsigned, bool vote) {
   return bits;
 }
 u64 from_first_thread(u64 value) { return meet_block(value)[0]; }
-bool __syncthreads_and(bool vote) {
+bool all_of_block(bool vote) {
   const u64* votes = meet_block(vote);
   return std::count(votes, votes + running->block->threads, 0) == 0;
 }

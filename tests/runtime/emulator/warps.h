@@ -22,7 +22,7 @@ const Place& place();
 // Each waits for the whole warp or block.
 u64 __shfl_sync(unsigned, u64 value, int lane);
 unsigned __ballot_sync(unsigned, bool vote);
-bool __syncthreads_and(bool vote);
+bool all_of_block(bool vote);
 u64 from_first_thread(u64 value);
 #define __any_sync(mask, vote) (__ballot_sync(mask, vote) != 0)
 #define __shfl_xor_sync(mask, value, apart) __shfl_sync(mask, value, threadIdx.x % 32 ^ apart)
@@ -52,6 +52,7 @@ i64 nanoseconds();
 #define __clz __builtin_clz
 #define __float_as_uint(number) __builtin_bit_cast(unsigned, (float)(number))
 #define __nanosleep(time)
+#define settle(value)
 #define await_earlier_kernels()
 #define admit_next_kernel()
 #define __launch_bounds__(...)

@@ -19,6 +19,7 @@ from synth.schedule.table import Schedule
 from synth.topology.kinds import LL_SECONDS
 
 _MOST_UNROLLED_PORTS = 300  # more would take seconds to compile
+SUM_WORDS = 4  # the room of a row's sum, which its team reads for their mean
 
 # In rows of 512 bytes for each warp, since that is what the best choice follows.
 _LL_ROWS = 3  # up to this much, the data carries its flag
@@ -156,10 +157,9 @@ class KernelChooser:
             rows = math.gcd(1 << rows.bit_length() - 1, line // ROW_BYTES)
             team = line // ROW_BYTES // rows
             # Their words lie in the upper half of the area.
-            words = max(
-                16 * pieces * warps * rows, count_cells(program) * longest * program.slices * 2 * ROW_BYTES
-            )
-            if team > warps or 2 * words > self._room.word_bytes:
+            sums = 16 * SUM_WORDS * pieces * warps * rows
+            cells = count_cells(program) * longest * program.slices * 2 * ROW_BYTES
+            if team > warps or 2 * max(sums, cells) > self._room.word_bytes:
                 return None
         return Unrolling(program, rows, pieces * (warps - warps % team), team)
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from synth.runtime.backends.base import Call
-from synth.runtime.backends.fused.choice import Interpreting, Room, Unrolling
+from synth.runtime.backends.fused.choice import SUM_WORDS, Interpreting, Room, Unrolling
 from synth.runtime.backends.kernels import ARGUMENTS, SPOILING, with_elements
 from synth.runtime.buffers import DTYPES, DType
 from synth.runtime.lowering.compute import PLAIN, Compute
@@ -46,7 +46,7 @@ def _each(kind: str, names: str) -> dict[str, str]:
 CALL = _struct(
     **_each("u8", "input output tasks mine report routes unit_bytes timeout_ns buffer_bytes"),
     per_round="f8",
-    **_each("u4", "rank signature warps width slices rounds peers hosted sends_to visits visitors writes"),
+    **_each("u4", "rank signature warps width slices rounds peers hosted sends_to visits visitors"),
     stage=_struct(
         **_each("u8", "messages progress marker cell_bytes"),
         **_each("i4", "cells first_beat end_beat is_last"),
@@ -80,7 +80,7 @@ class KernelLaunch(NamedTuple):
 def source(kernel: str, dtype: DType, op: str, constants: dict[str, int], compute: Compute = PLAIN) -> str:
     files = [*["links.cuh"] * ("HOPS" in constants), "flags.cuh", kernel]
     sizes = {"THREADS": WARPS_PER_BLOCK * WARP, "HEADER_BYTES": HEADER_BYTES, "WORD_BYTES": WORD_BYTES}
-    return with_elements(files, dtype, op, compute, **sizes, **constants)
+    return with_elements(files, dtype, op, compute, SUM_WORDS=SUM_WORDS, **sizes, **constants)
 
 
 @cache
@@ -158,6 +158,7 @@ class LaunchBuilder:
         described = digest, call.size, dtype, op, type(way), visits.any() and (arrays.name, arrays.in_place)
         work = compute.wire, compute.epilogue and compute.epilogue.functions, compute.grain
         constants = self.constants | paced | {"DIRECT": int(visits.any())}
+        constants["WRITES"] = int(program.reached(Storage.OUTPUT)[self._rank].any())
         fields = self.fields | {
             "unit_bytes": unit_bytes,
             "signature": 1 + zlib.crc32(repr((described, work)).encode()) % 0xFFFF,
@@ -165,7 +166,6 @@ class LaunchBuilder:
             "sends_to": _mask(np.flatnonzero(program.reached(Storage.BUFFER)[self._rank])),
             "visits": _mask(np.flatnonzero(visits[self._rank])),
             "visitors": _mask(np.flatnonzero(visits[:, self._rank])),
-            "writes": _mask(np.flatnonzero(program.reached(Storage.OUTPUT)[self._rank])),
         }
         messages, stages = None, []
         if isinstance(way, Interpreting):

@@ -33,7 +33,7 @@ struct Call {
   i64 unit_bytes, timeout_ns, buffer_bytes;
   double per_round;
   unsigned rank, signature, warps, width, slices, rounds;
-  unsigned peers, hosted, sends_to, visits, visitors, writes;  // a visit is an access to another rank's arrays
+  unsigned peers, hosted, sends_to, visits, visitors;  // a visit is an access to another rank's arrays; WRITES if any is a store
   // With NETWORK, a call is several launches, each for some of the beats.
   struct {
     char* messages;
@@ -101,6 +101,7 @@ struct Warp {
   int lane;
   u64 begun;   // this call's number and signature, of which the low half is its tag
   u64 theirs;  // the same of the lane's rank, as last seen
+  mutable bool has_left;
 
   __device__ unsigned tag() const { return begun; }
   __device__ unsigned number() const { return tag() >> SIGNATURE_BITS; }
@@ -190,13 +191,18 @@ struct Warp {
     if (count > 0) store_release(flag_of(peer, flag), (u64)tag() << 32 | count);
   }
 
+  // Once all its warps are through with the arrays of other ranks, the block says so. True for the warp that does.
+  __device__ bool leave(bool is_done) const {
+    has_left = true;
+    if (!all_of_block(is_done) || threadIdx.x >= 32) return false;
+    const unsigned flag = blockIdx.x * 32 + call.rank;
+    if (WRITES) signal(flag, call.visits >> lane & 1, lane);
+    else if (call.visits >> lane & 1) store_after_loads(flag_of(lane, flag), (u64)tag() << 32 | 1);
+    return true;
+  }
   // The whole block calls it: no rank moves on while a visitor may be in its arrays.
   __device__ void end(bool is_done) const {
-    if (!__syncthreads_and(is_done) || threadIdx.x >= 32) return;
-    const unsigned flag = blockIdx.x * 32 + call.rank;
-    if (call.writes) signal(flag, call.visits >> lane & 1, lane);
-    else if (call.visits >> lane & 1) store_after_loads(flag_of(lane, flag), (u64)tag() << 32 | 1);
-    await(blockIdx.x * 32 + lane, call.visitors >> lane & 1, lane);
+    if (has_left ? threadIdx.x < 32 : leave(is_done)) await(blockIdx.x * 32 + lane, call.visitors >> lane & 1, lane);
   }
 
   // On emulated links, each lane's bytes from or to another rank wait for their turn on the wires.

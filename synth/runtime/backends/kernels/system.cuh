@@ -64,6 +64,18 @@ __device__ void admit_next_kernel() {
 #endif
 }
 
+// Whatever `value` is made of has been loaded before anything that follows: the compiler keeps this store in place.
+__device__ void settle(unsigned value) {
+  __shared__ volatile unsigned unread;
+  unread = value;
+}
+
+// `__syncthreads_and`, for warps that reach it at different places in the code.
+__device__ bool all_of_block(unsigned vote) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; barrier.red.and.pred p, 0, p; selp.u32 %0, 1, 0, p; }" : "+r"(vote) :: "memory");
+  return vote;
+}
+
 // A barrier of the block, through which its first thread hands a value to the others. Once per kernel.
 __device__ u64 from_first_thread(u64 value) {
   __shared__ u64 handed;

@@ -1,7 +1,7 @@
 // The kernel for programs that need no flags: a warp runs one chunk's instructions as straight-line code, with
 // its values in registers. lowering/unrolled.py writes the two functions below, and defines CHUNKS, SLICES,
-// CELLS, ROWS and TEAM. ALIGNED says that all arrays and blocks are so to 16 bytes, and USHER that each block has a
-// spare warp. Where an epilogue takes a mean, TEAM warps share each line.
+// CELLS, ROWS, TEAM and SUM_WORDS. ALIGNED says that all arrays and blocks are so to 16 bytes, and USHER that each
+// block has a spare warp. Where an epilogue takes a mean, TEAM warps share each line.
 //
 // Data crosses between ranks in their arrays or in the LL protocol, where it carries its own flag: each 8 bytes
 // hold 4 of data and the call's tag. A row then takes a cell of 1,024 bytes, in two halves so that each access
@@ -34,6 +34,8 @@ struct Tile {
   const Warp& warp;
   i64 at, left, cells;
   unsigned team, turn;  // for a mean: the number of the warps that share a line, and how many lines they have done
+
+  __device__ i64 stride() const { return (i64)warp.call.warps * ROWS * ROW_BYTES; }
 
   __device__ __forceinline__ Rows load(const char* array, i64 offset) const {
     const char* from = array + offset * warp.call.unit_bytes + at;
@@ -98,20 +100,27 @@ struct Tile {
   }
 
   // The warps of a team tell each other their rows' sums in tagged words. None gets more than a line ahead.
+  // Words that share a sector of the cache would hold each other up, so they lie SUM_WORDS apart.
   __device__ __forceinline__ bool find_mean(const Epilogue& fetched, const Rows& rows, float& mean) const {
     const unsigned PARTS = HAS_MEAN ? LINE_BYTES / ROW_BYTES : 1, tag = warp.number() << SIGNATURE_BITS | 1 + turn % 4;
-    u64* word = (u64*)((char*)warp.call.mine + warp.words() + WORD_BYTES / 2) + (2 * team + turn % 2) * PARTS;
+    u64* word = (u64*)((char*)warp.call.mine + warp.words() + WORD_BYTES / 2) + (2 * team + turn % 2) * PARTS * SUM_WORDS;
 #pragma unroll
     for (int row = 0; row < ROWS; row++) {
       const float sum = fetched.row[row].sum(warp.call.given, rows.row[row]);
-      if (warp.lane == 0) store_relaxed(word + (u64)at / ROW_BYTES % PARTS + row, (u64)tag << 32 | __float_as_uint(sum));
+      if (warp.lane == 0) store_relaxed(word + ((u64)at / ROW_BYTES % PARTS + row) * SUM_WORDS, (u64)tag << 32 | __float_as_uint(sum));
+    }
+    // A warp that only reads its peers' arrays is through with them, so its farewell travels while it waits here.
+    if (DIRECT && !WRITES && left <= stride()) {
+#pragma unroll
+      for (const Vector& row : rows.row) settle(row.bits.x | row.bits.y | row.bits.z | row.bits.w);
+      warp.leave(true);
     }
     float sums = 0;
 #pragma unroll
     for (unsigned first = 0; first < PARTS; first += 32) {
       u64 seen;
       for (Spin spin;;) {
-        seen = load_relaxed(word + min(first + warp.lane, PARTS - 1));
+        seen = load_relaxed(word + min(first + warp.lane, PARTS - 1) * SUM_WORDS);
         if (!__any_sync(ALL, seen >> 32 != tag)) break;
         if (__any_sync(ALL, !warp.is_patient(spin, warp.call.rank))) return false;
       }
@@ -138,6 +147,14 @@ struct Tile {
   }
 };
 
+// The first use of each 64 bytes of the arguments misses the cache. Now that costs least.
+__device__ void touch_arguments(const Call& call) {
+  unsigned words = 0;
+#pragma unroll
+  for (int at = 0; at < sizeof(Call); at += 64) words |= ((const unsigned*)&call)[at / 4];
+  settle(words);
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, 1) fused(const __grid_constant__ Call call) {
   Warp warp = {call, (int)(threadIdx.x % 32)};
   const unsigned number = threadIdx.x / 32 * gridDim.x + blockIdx.x;
@@ -145,10 +162,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) fused(const __grid_cons
   const Chunk chunk = chunk_of(piece % CHUNKS);
   const i64 block_bytes = chunk.units * call.unit_bytes;
   const i64 low = border(chunk.start, slice, SLICES, block_bytes), high = border(chunk.end, slice, SLICES, block_bytes);
-  const i64 at = low + (i64)first * ROWS * ROW_BYTES + warp.lane * 16, stride = (i64)call.warps * ROWS * ROW_BYTES;
+  const i64 at = low + (i64)first * ROWS * ROW_BYTES + warp.lane * 16;
   const i64 cells = (i64)(first * SLICES + slice) * CELLS * 2 * ROW_BYTES + warp.lane * 16;
   // Each piece has `call.warps` warps. The first input is on its way while the call begins.
   Tile tile = {warp, at, first < call.warps ? high - at : -ROW_BYTES, cells, first / TEAM * (CHUNKS * SLICES) + piece};
+  touch_arguments(call);
   warp.prepare();
   Rows given = chunk.input < 0 ? Rows{} : tile.load(call.input, chunk.input);
   if (!warp.begin()) return;
@@ -156,7 +174,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) fused(const __grid_cons
 #pragma unroll 1
   while (tile.left + warp.lane * 16 > 0) {
     if (!run(piece % CHUNKS, tile, given)) return;
-    tile.turn++, tile.at += stride, tile.left -= stride, tile.cells += (i64)call.warps * SLICES * CELLS * 2 * ROW_BYTES;
+    tile.turn++, tile.at += tile.stride(), tile.left -= tile.stride(), tile.cells += (i64)call.warps * SLICES * CELLS * 2 * ROW_BYTES;
     if (chunk.input >= 0) given = tile.load(call.input, chunk.input);
   }
   if (DIRECT) warp.end(true);
