@@ -168,6 +168,12 @@ class Checks:
             for communicator, upload in (self.communicator, None), (regular, shared):
                 with self.noting():
                     computing.check_elementwise(communicator, (MIB + 5,), BFLOAT16, upload=upload)
+        # In one shot a rank only reads its peers, and takes leave of them during its last row.
+        with self.connect(one_shot(self.ranks)) as reading:
+            arrays = itertools.cycle([reading.empty(MIB, BFLOAT16) for _ in range(4)])
+            for shape in (12, 4096), (61, 4096):
+                with self.noting():
+                    computing.check_rms_norm(reading, shape, BFLOAT16, upload=shared)
 
     def wires(self):
         for seed, (wire, kind) in enumerate(WIRES.items()):
