@@ -1,7 +1,7 @@
 // The kernel for programs that need no flags: a warp runs one chunk's instructions as straight-line code, with
 // its values in registers. lowering/unrolled.py writes the two functions below, and defines CHUNKS, SLICES,
-// CELLS, ROWS, TEAM and SUM_WORDS. ALIGNED says that all arrays and blocks are so to 16 bytes, and USHER that each
-// block has a spare warp. Where an epilogue takes a mean, TEAM warps share each line.
+// CELLS, ROWS and TEAM. ALIGNED says that all arrays and blocks are so to 16 bytes, and USHER that each block has a
+// spare warp. Where an epilogue takes a mean, TEAM warps share each line.
 //
 // Data crosses between ranks in their arrays or in the LL protocol, where it carries its own flag: each 8 bytes
 // hold 4 of data and the call's tag. A row then takes a cell of 1,024 bytes, in two halves so that each access
