@@ -149,14 +149,19 @@ class Checks:
 
     def epilogues(self):
         """On an irregular schedule, and on two shots, where `fused` has all three of its ways."""
-        with self.connect(two_shot(self.ranks)) as regular:
-            arrays = itertools.cycle([regular.empty(3 * MIB, BFLOAT16) for _ in range(4)])
 
-            def shared(values):
+        def into_shared_arrays(communicator):
+            arrays = itertools.cycle([communicator.empty(3 * MIB, BFLOAT16) for _ in range(4)])
+
+            def upload(values):
                 view = next(arrays)[: values.size].reshape(values.shape)
                 view.set(values)
                 return view
 
+            return upload
+
+        with self.connect(two_shot(self.ranks)) as regular:
+            shared = into_shared_arrays(regular)
             for communicator, shape, upload in [
                 (self.communicator, (301, 1001), None),
                 (regular, (3, 1024), None),
@@ -170,7 +175,7 @@ class Checks:
                     computing.check_elementwise(communicator, (MIB + 5,), BFLOAT16, upload=upload)
         # In one shot a rank only reads its peers, and takes leave of them during its last row.
         with self.connect(one_shot(self.ranks)) as reading:
-            arrays = itertools.cycle([reading.empty(MIB, BFLOAT16) for _ in range(4)])
+            shared = into_shared_arrays(reading)
             for shape in (12, 4096), (61, 4096):
                 with self.noting():
                     computing.check_rms_norm(reading, shape, BFLOAT16, upload=shared)
