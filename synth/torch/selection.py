@@ -18,7 +18,7 @@ import torch.distributed as dist
 from synth.errors import InputError
 from synth.runtime import startup
 from synth.runtime.bootstrap.group import DEFAULT_TIMEOUT, agree
-from synth.runtime.bootstrap.torch import TorchGroup
+from synth.runtime.bootstrap.torch import TorchGroup, duration
 from synth.runtime.communicator import Communicator
 from synth.runtime.startup.tuning import NATIVE, SIZES, Choices, Framework, Times, conditions
 from synth.schedule.sets import ScheduleSet
@@ -54,7 +54,8 @@ class Members(TorchGroup):
 
     def leave_together(self, seconds: float) -> bool:
         """Whether all call this within `seconds` of each other. All get the same answer, however late."""
-        deadline = time.monotonic() + seconds
+        deadline, usual = time.monotonic() + seconds, self._store.timeout  # type: ignore[attr-defined]
+        self._store.set_timeout(duration(seconds))  # a store in a deleted folder waits for it to come back
         try:
             last = self._store.add("leaving", 1) == self.size
             while not last and not self._store.check(["together"]) and time.monotonic() < deadline:
@@ -62,6 +63,8 @@ class Members(TorchGroup):
             return self._store.compare_set("together", "", "yes" if last else "no") == b"yes"
         except RuntimeError:  # the store has left with its rank
             return False
+        finally:
+            self._store.set_timeout(usual)
 
 
 class Selection(NamedTuple):

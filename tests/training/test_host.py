@@ -6,7 +6,11 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
+import time
+from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,6 +23,7 @@ pytest.importorskip("torch")
 import torch
 
 from synth.torch.adasum import _weights
+from synth.torch.selection import Members
 from synth.torch.settings import failures_end_the_process
 from tests.training.host_ranks import JOBS
 from tests.training.optimizer_checks import by_the_paper
@@ -49,6 +54,17 @@ def test_on_every_rank(folder, ranks, check):
 def test_every_process_ends_by_itself_except_the_killed_one(folder):
     statuses = json.loads((folder / "statuses.json").read_text())
     assert statuses == {"4": [0, 0, 0, 0], "3": [0, -signal.SIGKILL, 0]}
+
+
+def test_leaving_does_not_wait_for_a_store_whose_folder_is_gone():
+    with tempfile.TemporaryDirectory() as folder:
+        store = torch.distributed.FileStore(f"{folder}/store", 1)
+        store.set_timeout(patience := timedelta(seconds=60))
+        members = Members(SimpleNamespace(rank=int), store, [0], 60)
+    start = time.monotonic()
+    assert not members.leave_together(0.05)
+    assert time.monotonic() - start < patience.total_seconds()
+    assert store.timeout == patience
 
 
 def test_the_example_under_torchrun(schedules):
